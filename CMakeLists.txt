@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(ckptstore LANGUAGES C CXX)
+
+option(CKPTSTORE_PYTHON "Build the Python module" ON)
+option(CKPTSTORE_TESTS "Build the C++ tests" OFF)
+option(CKPTSTORE_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+if(CKPTSTORE_PYTHON)
+  find_package(Python 3.8 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+find_package(Threads REQUIRED)
+include(cmake/dependencies.cmake)
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+     csrc/util/*.cpp csrc/format/*.cpp csrc/storage/*.cpp csrc/engine/*.cpp)
+add_library(ckptstore_core STATIC ${core_sources})
+target_include_directories(ckptstore_core PUBLIC csrc)
+target_link_libraries(ckptstore_core PUBLIC Threads::Threads PRIVATE dep::xxhash dep::yyjson)
+target_compile_options(ckptstore_core PUBLIC -Wall -Wextra $<$<BOOL:${CKPTSTORE_WERROR}>:-Werror>)
+
+# Only this file may hold AVX2 code; hash.cpp calls it after asking the processor.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  set_source_files_properties(csrc/util/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+  target_compile_definitions(ckptstore_core PRIVATE CKPTSTORE_AVX2)
+endif()
+
+if(CKPTSTORE_PYTHON)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+  target_link_libraries(_core PRIVATE ckptstore_core)
+  install(TARGETS _core DESTINATION ckptstore)
+endif()
+
+if(CKPTSTORE_TESTS)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(core_tests ${test_sources})
+  target_link_libraries(core_tests PRIVATE ckptstore_core)
+endif()

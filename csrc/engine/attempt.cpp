@@ -1,0 +1,166 @@
+#include "engine/attempt.h"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "engine/cleanup.h"
+#include "engine/manifest_file.h"
+#include "format/file_names.h"
+
+namespace ckptstore {
+namespace {
+
+constexpr int kStageTries = 5;
+
+// For housekeeping: what it leaves is only garbage, which a later save sweeps up.
+template <class Action>
+bool try_to(const Action& action) noexcept {
+  try {
+    action();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+Attempt::Attempt(Storage& storage, std::string directory, bool overwrite, bool durable)
+    : storage_(storage),
+      directory_(std::move(directory)),
+      overwrite_(overwrite),
+      durable_(durable),
+      id_(new_attempt_id(storage.host_name())),
+      staged_path_(path_of(staged_manifest_name(id_))) {
+  check_destination();
+  // First, because what killed saves left may be the very space that this one needs.
+  try_to([&] { sweep(storage_, directory_, Sweep::kDeadSaves, durable_); });
+  try {
+    stage();
+  } catch (...) {
+    abandon();
+    throw;
+  }
+}
+
+std::string Attempt::path_of(std::string_view name) const { return join_path(directory_, name); }
+
+std::string Attempt::add_file(const std::string& name) {
+  return files_.emplace_back(path_of(name));
+}
+
+void Attempt::check_destination() const {
+  const auto refuse = [&](const std::string& cause) {
+    throw Error(ErrorKind::kExists, "cannot save to " + directory_ + ": " + cause, EEXIST);
+  };
+  if (const auto status = storage_.status(directory_); status && !status->is_directory) {
+    refuse("it is a file, and a checkpoint is a directory. Choose another path");
+  }
+  if (has_foreign_manifest(storage_, directory_)) {
+    refuse("it holds a manifest.json that ckptstore did not write. Choose another directory");
+  }
+  if (!overwrite_ && storage_.status(path_of(kManifestName))) {
+    refuse("it already holds a checkpoint. Pass overwrite=True to replace it");
+  }
+  try {
+    find_manifest(storage_, directory_);  // a newer format may hold files that we would misjudge
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+  }
+}
+
+void Attempt::make_directories(const std::string& path) {
+  if (path.empty() || storage_.status(path)) return;
+  make_directories(parent_path(path));
+  if (storage_.make_directory(path)) new_directories_.push_back(path);
+}
+
+void Attempt::stage() {
+  for (int tries = 1; !staged_; ++tries) {
+    try {
+      make_directories(directory_);
+      staged_ = storage_.create(staged_path_, {durable_, std::nullopt});
+    } catch (const Error& error) {
+      // Another process may remove a directory for as long as it is empty.
+      if (error.kind() != ErrorKind::kNotFound || tries == kStageTries) throw;
+    }
+  }
+  claim_ = storage_.claim(staged_path_);
+}
+
+// All of them, since whoever made a directory, a killed save or the user, may not have synced it.
+void Attempt::sync_parents() {
+  for (std::string child = directory_; !parent_path(child).empty(); child = parent_path(child)) {
+    try {
+      storage_.sync_directory(parent_path(child));
+    } catch (const Error& error) {
+      const int code = error.os_error();
+      if (code != EACCES && code != EPERM && code != EROFS) throw;  // else it is not ours to sync
+    }
+  }
+}
+
+void Attempt::publish() {
+  const std::string manifest_path = path_of(kManifestName);
+  if (!storage_.status(manifest_path)) {
+    try {
+      return storage_.publish(staged_path_, manifest_path);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kExists) throw;
+    }
+  }
+  check_destination();
+  storage_.replace(staged_path_, manifest_path);
+}
+
+// An error may hide a success, as when a server's reply is lost.
+void Attempt::publish_or_find_out() {
+  may_be_committed_ = true;
+  try {
+    publish();
+  } catch (const Error& error) {
+    try {
+      storage_.remove(staged_path_);  // so that a delayed request cannot still commit
+      const auto manifest = find_manifest(storage_, directory_);
+      if (manifest && manifest->attempt == id_) return;
+    } catch (const Error& unreadable) {
+      if (unreadable.kind() == ErrorKind::kStorage) {
+        throw Error(ErrorKind::kStorage,
+                    std::string(error.what()) + ". The outcome is unknown: " + directory_ +
+                        " holds the old checkpoint or the new one, and nothing was deleted",
+                    error.os_error());
+      }
+    }
+    may_be_committed_ = false;
+    if (error.kind() != ErrorKind::kNotFound) throw;
+    throw Error(ErrorKind::kStorage,
+                "cannot commit to " + directory_ +
+                    ": another process removed this save's files while it ran. Save again",
+                ECANCELED);
+  }
+}
+
+void Attempt::commit(const std::string& manifest) {
+  staged_->write(0, manifest.size(), reinterpret_cast<const std::byte*>(manifest.data()));
+  staged_->finish();
+  if (durable_) {
+    storage_.sync_directory(directory_);  // the manifest may name only what is on disk already
+    sync_parents();
+  }
+  publish_or_find_out();
+  if (durable_) storage_.sync_directory(directory_);
+  try_to([&] { sweep(storage_, directory_, Sweep::kEverything, durable_); });
+}
+
+void Attempt::abandon() noexcept {
+  staged_.reset();
+  claim_.reset();
+  if (may_be_committed_) return;
+  for (const std::string& path : files_) try_to([&] { storage_.remove(path); });
+  try_to([&] { storage_.remove(staged_path_); });
+  std::for_each(new_directories_.rbegin(), new_directories_.rend(), [&](const std::string& path) {
+    try_to([&] { storage_.remove_directory_if_empty(path); });
+  });
+}
+
+}  // namespace ckptstore

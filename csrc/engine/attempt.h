@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "storage/storage.h"
+
+namespace ckptstore {
+
+// One try at putting a checkpoint in a directory, from its first file to its commit. Unless the
+// commit may have taken effect, destroying it removes every file and directory that it made.
+class Attempt {
+ public:
+  // Throws kExists if the commit would have to replace something that it may not.
+  Attempt(Storage& storage, std::string directory, bool overwrite, bool durable);
+  Attempt(const Attempt&) = delete;
+  Attempt& operator=(const Attempt&) = delete;
+  ~Attempt() { abandon(); }
+
+  const std::string& id() const { return id_; }
+
+  // The path for a new file of this attempt.
+  std::string add_file(const std::string& name);
+
+  // Every added file must be finished. On return the checkpoint is visible, and durable if asked.
+  void commit(const std::string& manifest);
+
+ private:
+  std::string path_of(std::string_view name) const;
+  void check_destination() const;
+  void make_directories(const std::string& path);
+  void stage();
+  void sync_parents();
+  void publish();
+  void publish_or_find_out();
+  void abandon() noexcept;
+
+  Storage& storage_;
+  std::string directory_;
+  bool overwrite_;
+  bool durable_;
+  std::string id_;
+  std::string staged_path_;
+  std::unique_ptr<WritableFile> staged_;
+  std::unique_ptr<Claim> claim_;
+  std::vector<std::string> files_;
+  std::vector<std::string> new_directories_;  // outermost first
+  bool may_be_committed_ = false;
+};
+
+}  // namespace ckptstore

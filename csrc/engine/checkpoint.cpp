@@ -1,0 +1,113 @@
+#include "engine/checkpoint.h"
+
+#include <algorithm>
+
+#include "engine/manifest_file.h"
+#include "format/file_names.h"
+
+namespace ckptstore {
+namespace {
+
+// Each takes up to two descriptors, and macOS allows a process 256.
+constexpr size_t kMaxHeldShards = 64;
+constexpr int kOpenTries = 100;
+
+Error superseded(const std::string& directory) {
+  return {ErrorKind::kNotFound,
+          directory + " was replaced or removed while it was being read. Read it again"};
+}
+
+}  // namespace
+
+template <class Read>
+auto Checkpoint::from_index(const Read& read) const {
+  try {
+    return read();
+  } catch (const Error& error) {
+    throw blame_file(index_path(), error);
+  }
+}
+
+Checkpoint::Checkpoint(std::shared_ptr<Storage> storage, std::string directory)
+    : storage_(std::move(storage)), directory_(std::move(directory)) {
+  for (int tries = 1; !try_to_open(); ++tries) {
+    if (tries == kOpenTries) throw superseded(directory_);
+  }
+  table_bytes_ = section(kTableSection);
+  const std::string_view bytes(reinterpret_cast<const char*>(table_bytes_.data()),
+                               table_bytes_.size());
+  table_ = from_index([&] { return std::make_unique<const Table>(bytes, manifest_.shards); });
+}
+
+// False if another save got in between the manifest and its files.
+bool Checkpoint::try_to_open() {
+  manifest_ = read_manifest(*storage_, directory_);
+  try {
+    index_ = storage_->open(index_path());
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound) throw blame_file(index_path(), error);
+    if (is_superseded()) return false;
+    throw blame_file(index_path(), Error(ErrorKind::kCorrupt, "it is missing"));
+  }
+  held_shards_.assign(std::min(manifest_.shards.size(), kMaxHeldShards), nullptr);
+  for (size_t shard = 0; shard < held_shards_.size(); ++shard) {
+    try {
+      held_shards_[shard] = open_shard(shard);
+    } catch (const Error& error) {
+      // Any other failure comes up again for the tensors that need this shard.
+      if (error.kind() == ErrorKind::kNotFound) return false;
+    }
+  }
+  return true;
+}
+
+bool Checkpoint::is_superseded() const {
+  const auto current = find_manifest(*storage_, directory_);
+  return !current || current->attempt != manifest_.attempt;
+}
+
+std::optional<uint64_t> Checkpoint::find(std::string_view name) const {
+  return from_index([&] { return table_->find(name); });
+}
+
+Tensor Checkpoint::tensor(uint64_t row) const {
+  return from_index([&] { return table_->tensor(row); });
+}
+
+std::vector<Tensor> Checkpoint::all() const {
+  return from_index([&] { return table_->all(); });
+}
+
+Buffer Checkpoint::section(std::string_view name) const {
+  return from_index([&] {
+    const auto found = std::find_if(manifest_.sections.begin(), manifest_.sections.end(),
+                                    [&](const Section& section) { return section.name == name; });
+    if (found == manifest_.sections.end()) throw_corrupt("it has no " + std::string(name));
+    if (index_->size() < found->offset + found->size) throw_corrupt("it is truncated");
+    Buffer bytes(found->size);
+    index_->read(found->offset, found->size, bytes.data());
+    if (to_hex(hash_bytes(bytes.data(), bytes.size())) != found->xxh3) {
+      throw_corrupt("its " + found->name + " does not match its checksum");
+    }
+    return bytes;
+  });
+}
+
+std::string Checkpoint::index_path() const { return join_path(directory_, manifest_.index_name); }
+
+std::string Checkpoint::shard_path(uint64_t shard) const {
+  return join_path(directory_, manifest_.shards[shard].name);
+}
+
+std::shared_ptr<const ReadableFile> Checkpoint::open_shard(uint64_t shard) const {
+  if (shard < held_shards_.size() && held_shards_[shard]) return held_shards_[shard];
+  try {
+    return storage_->open(shard_path(shard));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound) throw;
+  }
+  if (is_superseded()) throw superseded(directory_);
+  throw_corrupt("it is missing");
+}
+
+}  // namespace ckptstore

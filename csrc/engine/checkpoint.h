@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "format/table.h"
+#include "storage/storage.h"
+#include "util/buffer.h"
+#include "util/error.h"
+
+namespace ckptstore {
+
+// One committed checkpoint, opened for reading. It takes no lock. It holds its index and first
+// shards open, so that it outlives being overwritten or pruned; if a later shard has gone for that
+// reason, reading it is kNotFound. Errors name their file. Thread-safe.
+class Checkpoint {
+ public:
+  Checkpoint(std::shared_ptr<Storage> storage, std::string directory);
+  Checkpoint(const Checkpoint&) = delete;
+  Checkpoint& operator=(const Checkpoint&) = delete;
+
+  const Manifest& manifest() const { return manifest_; }
+  uint64_t rows() const { return table_->rows(); }
+  uint64_t chunk_size() const { return table_->chunk_size(); }
+
+  // As in Table.
+  std::optional<uint64_t> find(std::string_view name) const;
+  Tensor tensor(uint64_t row) const;
+  std::vector<Tensor> all() const;
+
+  // A verified section of the index.
+  Buffer section(std::string_view name) const;
+
+  std::string index_path() const;
+  std::string shard_path(uint64_t shard) const;
+  // A shard that is missing is kCorrupt, with a cause that does not name it.
+  std::shared_ptr<const ReadableFile> open_shard(uint64_t shard) const;
+
+ private:
+  bool try_to_open();
+  bool is_superseded() const;
+  template <class Read>
+  auto from_index(const Read& read) const;
+
+  std::shared_ptr<Storage> storage_;
+  std::string directory_;
+  Manifest manifest_;
+  std::unique_ptr<ReadableFile> index_;
+  std::vector<std::shared_ptr<const ReadableFile>> held_shards_;
+  Buffer table_bytes_;
+  std::unique_ptr<const Table> table_;
+};
+
+}  // namespace ckptstore

@@ -1,0 +1,79 @@
+#include "engine/cleanup.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+
+#include "engine/manifest_file.h"
+#include "format/file_names.h"
+
+namespace ckptstore {
+namespace {
+
+using Paths = std::vector<std::string>;
+
+bool looks_dead(Storage& storage, const std::string& attempt, const std::string& staged,
+                const Paths& files) {
+  // A save takes its claim between creating its first file and its second.
+  if (files.size() > 1 && began_on_host(attempt, storage.host_name()) &&
+      storage.is_unclaimed(staged)) {
+    return true;
+  }
+  return std::all_of(files.begin(), files.end(), [&](const std::string& path) {
+    const auto status = storage.status(path);
+    return status && seconds_since_1970() - status->modified > kGraceSeconds;
+  });
+}
+
+}  // namespace
+
+void sweep(Storage& storage, const std::string& directory, Sweep scope, bool durable) {
+  std::map<std::string, Paths> attempts;
+  for (const std::string& name : storage.list(directory)) {
+    if (const auto attempt = attempt_of(name)) {
+      attempts[*attempt].push_back(join_path(directory, name));
+    }
+  }
+
+  std::map<std::string, Paths> ended;
+  for (auto& [attempt, files] : attempts) {
+    const std::string staged = join_path(directory, staged_manifest_name(attempt));
+    if (storage.status(staged)) {
+      if (!looks_dead(storage, attempt, staged, files)) continue;
+      storage.remove(staged);
+    } else if (scope == Sweep::kDeadSaves) {
+      continue;
+    }
+    ended.emplace(attempt, std::move(files));
+  }
+  if (ended.empty()) return;
+
+  // Read only now: each of these attempts has either committed by this point, or never will.
+  if (const auto manifest = find_manifest(storage, directory)) ended.erase(manifest->attempt);
+  if (ended.empty()) return;
+  if (durable) storage.sync_directory(directory);
+  for (const auto& [attempt, files] : ended) {
+    for (const std::string& path : files) storage.remove(path);
+  }
+}
+
+void remove_checkpoint(Storage& storage, const std::string& directory) {
+  if (has_foreign_manifest(storage, directory)) return;
+  storage.remove(join_path(directory, kManifestName));
+  remove_leftovers(storage, directory, Sweep::kEverything);
+}
+
+void remove_leftovers(Storage& storage, const std::string& directory, Sweep scope) {
+  try {
+    sweep(storage, directory, scope, true);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound) throw;  // otherwise someone else got there first
+  }
+  storage.remove_directory_if_empty(directory);
+}
+
+double seconds_since_1970() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace ckptstore

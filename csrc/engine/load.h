@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engine/checkpoint.h"
+#include "util/parallel.h"
+
+namespace ckptstore {
+
+// Reads whole tensors into new memory: packed, and aligned to kTensorAlignment. Each result owns a
+// slab that it shares with at most 4 MiB of other tensors, so keeping one does not keep them all.
+std::vector<std::shared_ptr<std::byte>> load_tensors(const Checkpoint& checkpoint,
+                                                     const std::vector<Tensor>& tensors,
+                                                     const Workers& workers);
+
+}  // namespace ckptstore

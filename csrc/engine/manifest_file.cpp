@@ -1,0 +1,84 @@
+#include "engine/manifest_file.h"
+
+#include <algorithm>
+
+#include "engine/survey.h"
+#include "format/file_names.h"
+#include "format/limits.h"
+
+namespace ckptstore {
+namespace {
+
+std::optional<std::string> read_text(Storage& storage, const std::string& path) {
+  if (!storage.status(path)) return std::nullopt;
+  try {
+    const auto file = storage.open(path);
+    // One byte past the limit is enough for the checksum to fail.
+    std::string text(std::min(file->size(), kMaxManifestSize + 1), '\0');
+    file->read(0, text.size(), reinterpret_cast<std::byte*>(text.data()));
+    return text;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kNotFound) return std::nullopt;
+    throw blame_file(path, error);
+  }
+}
+
+// A manifest that is beyond recognition is ours if the files of a finished save lie beside it.
+bool is_ours(Storage& storage, const std::string& directory, std::string_view text) {
+  const Author author = author_of_manifest(text);
+  if (author != Author::kUnknown) return author == Author::kCkptstore;
+  return has_finished_save(storage, directory, storage.list(directory));
+}
+
+std::string describe_absence(Storage& storage, const std::string& directory) {
+  const auto status = storage.status(directory);
+  if (!status) return "the path does not exist. Check its spelling";
+  if (!status->is_directory) return "it is a file. Pass the checkpoint's directory";
+  const std::vector<std::string> names = storage.list(directory);
+  if (std::count(names.begin(), names.end(), kManifestName) != 0) {
+    return "its manifest.json was not written by ckptstore";
+  }
+  if (std::any_of(names.begin(), names.end(), [](const auto& name) { return attempt_of(name); })) {
+    return "it has no manifest.json, only the files of a save that has not finished, or of an "
+           "incomplete copy";
+  }
+  return "the directory has no manifest.json. Pass the directory that was given to save";
+}
+
+}  // namespace
+
+std::optional<Manifest> find_manifest(Storage& storage, const std::string& directory) {
+  const std::string path = join_path(directory, kManifestName);
+  const auto text = read_text(storage, path);
+  if (!text || !is_ours(storage, directory, *text)) return std::nullopt;
+  try {
+    return parse_manifest(*text);
+  } catch (const Error& error) {
+    throw blame_file(path, error);
+  }
+}
+
+Manifest read_manifest(Storage& storage, const std::string& directory) {
+  if (auto manifest = find_manifest(storage, directory)) return std::move(*manifest);
+  throw Error(ErrorKind::kNotFound,
+              "no checkpoint at " + directory + ": " + describe_absence(storage, directory));
+}
+
+bool has_foreign_manifest(Storage& storage, const std::string& directory) {
+  const auto text = read_text(storage, join_path(directory, kManifestName));
+  return text && !is_ours(storage, directory, *text);
+}
+
+Error blame_file(const std::string& path, const Error& cause) {
+  switch (cause.kind()) {
+    case ErrorKind::kCorrupt:
+      return {cause.kind(),
+              path + " is damaged: " + cause.what() + ". Use a backup or an earlier checkpoint"};
+    case ErrorKind::kNewerFormat:
+      return {cause.kind(), path + " needs a newer ckptstore: " + cause.what() + ". Upgrade it"};
+    default:
+      return cause;
+  }
+}
+
+}  // namespace ckptstore

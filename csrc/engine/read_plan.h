@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "format/table.h"
+
+namespace ckptstore {
+
+// A box of a tensor to read. The tensor outlives the read.
+struct Read {
+  const Tensor* tensor;
+  Box box;
+  std::optional<View> into;  // of the box's shape; without it, the bytes are only verified
+};
+
+// The part of one read that one piece serves.
+struct Transfer {
+  const Tensor* tensor;
+  const Piece* piece;
+  Layout stored;              // of the part, within the piece's bytes
+  int64_t stored_origin = 0;  // the part's first byte, within the piece's bytes
+  std::byte* into = nullptr;
+  Layout into_layout;
+};
+
+struct PlannedChunk {
+  const Transfer* transfer;
+  uint64_t number;  // within its piece
+  uint64_t offset;  // within its shard
+  uint64_t size;
+  uint64_t first_wanted;  // the range of the part's packed bytes that the chunk holds
+  uint64_t wanted;
+
+  // Where the whole chunk belongs as it is; null if it has to be rearranged, or is not kept.
+  std::byte* place() const;
+};
+
+// Chunks that follow one another in a shard.
+struct ReadRequest {
+  size_t first_chunk;
+  size_t end_chunk;
+  uint64_t size;
+  std::byte* place;  // set if they follow one another in memory too, and so need no bounce buffer
+};
+
+// Holds pointers into itself, so it is not copied.
+struct ReadPlan {
+  ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size);
+  ReadPlan(const ReadPlan&) = delete;
+  ReadPlan& operator=(const ReadPlan&) = delete;
+
+  std::vector<Transfer> transfers;
+  std::vector<PlannedChunk> chunks;  // in file order
+  std::vector<ReadRequest> requests;
+  uint64_t total_size = 0;
+};
+
+}  // namespace ckptstore

@@ -1,0 +1,150 @@
+#include "engine/reader.h"
+
+#include <cstring>
+
+#include "engine/manifest_file.h"
+#include "format/limits.h"
+
+namespace ckptstore {
+namespace {
+
+constexpr size_t kUsualReaders = 8;
+
+void deliver(const PlannedChunk& chunk, const std::byte* bytes, uint64_t chunk_size) {
+  const Transfer& transfer = *chunk.transfer;
+  if (transfer.into == nullptr) return;
+  const auto origin = transfer.stored_origin - static_cast<int64_t>(chunk.number * chunk_size);
+  if (transfer.into_layout.contiguous()) {
+    return transfer.stored.gather(bytes, origin, chunk.first_wanted, chunk.wanted,
+                                  transfer.into + chunk.first_wanted);
+  }
+  std::vector<std::byte> packed;
+  if (chunk.wanted != chunk.size) {
+    packed.resize(chunk.wanted);
+    transfer.stored.gather(bytes, origin, chunk.first_wanted, chunk.wanted, packed.data());
+    bytes = packed.data();
+  }
+  transfer.into_layout.scatter(transfer.into, chunk.first_wanted, chunk.wanted, bytes);
+}
+
+class RequestReader {
+ public:
+  RequestReader(const Checkpoint& checkpoint, const ReadPlan& plan, const ReadRequest& request,
+                Buffer& bounce, const DamageHandler& on_damage)
+      : checkpoint_(checkpoint),
+        chunks_(plan.chunks),
+        request_(request),
+        bounce_(bounce),
+        on_damage_(on_damage),
+        shard_(chunks_[request.first_chunk].transfer->piece->shard),
+        offset_(chunks_[request.first_chunk].offset) {}
+
+  void run() {
+    size_t next = request_.first_chunk;
+    if (fetched(next, request_.end_chunk, [&] { file_ = checkpoint_.open_shard(shard_); })) {
+      // What a truncated file still holds can be read.
+      size_t end = request_.end_chunk;
+      while (end > next && chunks_[end - 1].offset + chunks_[end - 1].size > file_->size()) --end;
+      if (end == request_.end_chunk && file_->prefers_bulk(offset_, request_.size)) {
+        return read_in_bulk();
+      }
+      while (next < end) next = read_from_cache(next, end);
+      report(end, request_.end_chunk, truncated());
+    }
+  }
+
+ private:
+  Error truncated() const {
+    return {ErrorKind::kCorrupt, "it is truncated to " + std::to_string(file_->size()) + " of " +
+                                     std::to_string(checkpoint_.manifest().shards[shard_].size) +
+                                     " bytes"};
+  }
+
+  void report(size_t first, size_t end, const Error& cause) const {
+    for (size_t i = first; i < end; ++i) on_damage_(*chunks_[i].transfer->tensor, shard_, cause);
+  }
+
+  template <class Fetch>
+  bool fetched(size_t first, size_t end, const Fetch& fetch) const {
+    try {
+      fetch();
+      return true;
+    } catch (const Error& error) {
+      report(first, end, error);
+      return false;
+    }
+  }
+
+  std::byte* bounce(uint64_t size) {
+    if (bounce_.size() < size) bounce_ = Buffer(size < kDirectThreshold ? size : kRequestSize);
+    return bounce_.data();
+  }
+
+  void read_in_bulk() {
+    const bool in_place = request_.place != nullptr &&
+                          address_of(request_.place) % kBlockSize == offset_ % kBlockSize;
+    std::byte* bytes = in_place ? request_.place : bounce(kRequestSize) + offset_ % kBlockSize;
+    const auto read = [&] { file_->read_bulk(offset_, request_.size, bytes); };
+    if (fetched(request_.first_chunk, request_.end_chunk, read)) {
+      accept(request_.first_chunk, request_.end_chunk, bytes, in_place);
+    }
+  }
+
+  // Reads only as much as stays in the processor's cache until it is hashed.
+  size_t read_from_cache(size_t first, size_t limit) {
+    size_t end = first + 1;
+    uint64_t size = chunks_[first].size;
+    for (; end < limit && size + chunks_[end].size <= kChunkSize; ++end) size += chunks_[end].size;
+    const uint64_t offset = chunks_[first].offset;
+    const bool in_place = request_.place != nullptr;
+    std::byte* bytes = in_place ? request_.place + (offset - offset_) : bounce(size);
+    if (fetched(first, end, [&] { file_->read(offset, size, bytes); })) {
+      accept(first, end, bytes, in_place);
+    }
+    return end;
+  }
+
+  void accept(size_t first, size_t end, const std::byte* bytes, bool in_place) const {
+    for (size_t i = first; i < end; bytes += chunks_[i++].size) {
+      const PlannedChunk& chunk = chunks_[i];
+      if (hash_bytes(bytes, chunk.size) != chunk.transfer->piece->chunks[chunk.number]) {
+        report(i, i + 1,
+               Error(ErrorKind::kCorrupt, "the " + std::to_string(chunk.size) +
+                                              " bytes at offset " + std::to_string(chunk.offset) +
+                                              " do not match their checksum"));
+      } else if (!in_place) {
+        deliver(chunk, bytes, checkpoint_.chunk_size());
+      }
+    }
+  }
+
+  const Checkpoint& checkpoint_;
+  const std::vector<PlannedChunk>& chunks_;
+  const ReadRequest& request_;
+  Buffer& bounce_;
+  const DamageHandler& on_damage_;
+  uint64_t shard_;
+  uint64_t offset_;
+  std::shared_ptr<const ReadableFile> file_;
+};
+
+}  // namespace
+
+void read_tensors(const Checkpoint& checkpoint, const std::vector<Read>& reads,
+                  const Workers& workers, const DamageHandler& on_damage) {
+  const DamageHandler raise = [&](const Tensor& tensor, uint64_t shard, const Error& cause) {
+    const Error blamed = blame_file(checkpoint.shard_path(shard), cause);
+    throw Error(blamed.kind(), "cannot read tensor '" + tensor.name + "': " + blamed.what(),
+                blamed.os_error());
+  };
+  const ReadPlan plan(reads, checkpoint.chunk_size());
+  const Workers readers = workers.or_threads(kUsualReaders);
+  std::vector<Buffer> bounces(readers.threads);
+  run_jobs(plan.requests.size(), plan.total_size, readers, [&](size_t job, size_t worker) {
+    const ReadRequest& request = plan.requests[job];
+    RequestReader(checkpoint, plan, request, bounces[worker], on_damage ? on_damage : raise).run();
+    return request.size;
+  });
+}
+
+}  // namespace ckptstore

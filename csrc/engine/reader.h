@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+
+#include "engine/checkpoint.h"
+#include "engine/read_plan.h"
+#include "util/parallel.h"
+
+namespace ckptstore {
+
+// Told of each chunk that cannot be read or fails its checksum, on any thread. If it returns, the
+// rest is still read.
+using DamageHandler = std::function<void(const Tensor&, uint64_t shard, const Error& cause)>;
+
+// Reads and verifies. Without a handler, damage throws an error that names the file and the tensor.
+// After a failure, the memory that was being read into holds anything.
+void read_tensors(const Checkpoint& checkpoint, const std::vector<Read>& reads,
+                  const Workers& workers, const DamageHandler& on_damage = nullptr);
+
+}  // namespace ckptstore

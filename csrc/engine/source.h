@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/box.h"
+#include "format/dtype.h"
+
+namespace ckptstore {
+
+// Copies a range of a tensor's packed bytes, at most kRequestSize of them. Any thread may call it.
+using Fetch = std::function<void(uint64_t first, uint64_t size, std::byte* to)>;
+
+// A tensor to be saved. The caller keeps its memory alive for as long as the source is in use.
+struct Source {
+  std::string name;
+  DType dtype;
+  Shape shape;
+  View view;
+  // For data that the core cannot read itself, as on a GPU. The view then only identifies it.
+  Fetch fetch;
+  // The position of an earlier source with the same data; set by prepare_sources.
+  std::optional<uint64_t> tied_to;
+
+  uint64_t size() const { return element_count(shape) * dtype.item_size; }
+  Layout layout() const { return {shape, view.strides, dtype.item_size}; }
+};
+
+// Checks the format's limits (kLimit) and finds tied tensors.
+void prepare_sources(std::vector<Source>& sources);
+
+}  // namespace ckptstore

@@ -1,0 +1,59 @@
+#include "engine/survey.h"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "format/file_names.h"
+#include "util/error.h"
+
+namespace ckptstore {
+
+Survey survey(Storage& storage, const std::string& directory) {
+  std::vector<std::string> names;
+  try {
+    names = storage.list(directory);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound && error.os_error() != ENOTDIR) throw;
+    return {};
+  }
+  Survey found;
+  for (const std::string& name : names) {
+    if (auto mark = mark_of(name)) found.marks.push_back(std::move(*mark));
+    if (attempt_of(name)) found.condition = Condition::kUnfinished;
+  }
+  if (std::count(names.begin(), names.end(), kManifestName) != 0) {
+    found.condition = Condition::kCommitted;
+  } else if (has_finished_save(storage, directory, names)) {
+    // It may have committed since the listing.
+    const bool committed = storage.status(join_path(directory, kManifestName)).has_value();
+    found.condition = committed ? Condition::kCommitted : Condition::kOrphaned;
+  }
+  return found;
+}
+
+bool has_finished_save(Storage& storage, const std::string& directory,
+                       const std::vector<std::string>& names) {
+  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    const auto attempt = attempt_of(name);
+    return attempt && name == index_name(*attempt) &&
+           !storage.status(join_path(directory, staged_manifest_name(*attempt))) &&
+           storage.status(join_path(directory, name));
+  });
+}
+
+void set_mark(Storage& storage, const std::string& directory, const std::string& mark,
+              bool present) {
+  const std::string path = join_path(directory, mark_name(mark));
+  try {
+    if (present) {
+      storage.create(path, {})->finish();
+    } else {
+      storage.remove(path);
+    }
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kExists) throw;
+  }
+  storage.sync_directory(directory);
+}
+
+}  // namespace ckptstore

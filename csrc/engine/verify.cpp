@@ -1,0 +1,69 @@
+#include "engine/verify.h"
+
+#include <cerrno>
+#include <map>
+#include <mutex>
+
+#include "engine/reader.h"
+
+namespace ckptstore {
+namespace {
+
+// Lacking permission, or losing a race with a prune, says nothing about the data.
+void rethrow_unless_damage(const Error& error) {
+  if (error.kind() != ErrorKind::kCorrupt && error.os_error() != EIO) throw error;
+}
+
+void check_size_and_header(const ReadableFile& file, const Shard& shard) {
+  if (file.size() != shard.size) {
+    throw_corrupt("it has " + std::to_string(file.size()) + " bytes, not " +
+                  std::to_string(shard.size));
+  }
+  const Buffer header(shard.header_size);
+  file.read(0, header.size(), header.data());
+  if (to_hex(hash_bytes(header.data(), header.size())) != shard.header_xxh3) {
+    throw_corrupt("its safetensors header does not match its checksum");
+  }
+}
+
+}  // namespace
+
+std::vector<Damage> verify(const Checkpoint& checkpoint, const Workers& workers) {
+  const Manifest& manifest = checkpoint.manifest();
+  for (const Section& section : manifest.sections) checkpoint.section(section.name);
+  const std::vector<Tensor> tensors = checkpoint.all();
+
+  std::vector<Damage> found;
+  for (size_t shard = 0; shard < manifest.shards.size(); ++shard) {
+    try {
+      check_size_and_header(*checkpoint.open_shard(shard), manifest.shards[shard]);
+    } catch (const Error& error) {
+      rethrow_unless_damage(error);
+      found.push_back({checkpoint.shard_path(shard), std::nullopt, error.what()});
+    }
+  }
+
+  std::vector<Read> reads;
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.tied_to) reads.push_back({&tensor, Box::whole(tensor.shape), std::nullopt});
+  }
+  std::mutex mutex;
+  std::map<uint64_t, std::map<uint64_t, std::string>> causes;  // by row, then by shard
+  read_tensors(checkpoint, reads, workers,
+               [&](const Tensor& tensor, uint64_t shard, const Error& cause) {
+                 rethrow_unless_damage(cause);
+                 const std::lock_guard<std::mutex> lock(mutex);
+                 causes[&tensor - tensors.data()].try_emplace(shard, cause.what());
+               });
+
+  for (size_t row = 0; row < tensors.size(); ++row) {
+    const auto damaged = causes.find(tensors[row].tied_to.value_or(row));
+    if (damaged == causes.end()) continue;
+    for (const auto& [shard, cause] : damaged->second) {
+      found.push_back({checkpoint.shard_path(shard), tensors[row].name, cause});
+    }
+  }
+  return found;
+}
+
+}  // namespace ckptstore

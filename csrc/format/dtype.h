@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace ckptstore {
+
+// The core never interprets elements, so a new dtype needs no new format version.
+struct DType {
+  std::string name;
+  uint64_t item_size = 0;
+
+  bool operator==(const DType& other) const {
+    return item_size == other.item_size && name == other.name;
+  }
+};
+
+// The dtype's name in a safetensors header; empty if it has to be stored as bytes.
+std::string_view safetensors_code(const DType& dtype);
+
+}  // namespace ckptstore

@@ -1,0 +1,94 @@
+#include "format/file_names.h"
+
+#include <algorithm>
+#include <random>
+
+#include "util/hash.h"
+
+namespace ckptstore {
+namespace {
+
+constexpr std::string_view kPrefix = "ckpt-";
+constexpr std::string_view kStagedSuffix = ".staged";
+constexpr std::string_view kIndexSuffix = ".index";
+constexpr std::string_view kShardSuffix = ".safetensors";
+constexpr std::string_view kMarkSuffix = ".ckpt-mark";
+constexpr size_t kIdDigits = 32;
+constexpr size_t kHostDigits = 8;
+constexpr size_t kNumberDigits = 5;
+
+std::string host_tag(std::string_view host) {
+  return to_hex(hash_bytes(host)).substr(0, kHostDigits);
+}
+
+std::string name_of(std::string_view attempt, std::string_view suffix) {
+  return std::string(kPrefix).append(attempt).append(suffix);
+}
+
+std::string dashed(uint64_t number) {
+  const std::string digits = std::to_string(number);
+  return "-" + std::string(kNumberDigits - std::min(kNumberDigits, digits.size()), '0') + digits;
+}
+
+bool skip_dashed_number(std::string_view& text) {
+  const size_t end = text.find_first_not_of("0123456789", 1);
+  if (end == std::string_view::npos || text[0] != '-' || end <= kNumberDigits) return false;
+  text.remove_prefix(end);
+  return true;
+}
+
+}  // namespace
+
+std::string new_attempt_id(std::string_view host) {
+  std::random_device device;
+  Digest random;
+  for (auto& byte : random) byte = static_cast<unsigned char>(device());
+  return host_tag(host) + to_hex(random).substr(kHostDigits);
+}
+
+bool began_on_host(std::string_view attempt, std::string_view host) {
+  return attempt.substr(0, kHostDigits) == host_tag(host);
+}
+
+std::string staged_manifest_name(std::string_view attempt) {
+  return name_of(attempt, kStagedSuffix);
+}
+
+std::string index_name(std::string_view attempt) { return name_of(attempt, kIndexSuffix); }
+
+std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number) {
+  return name_of(attempt, (dashed(rank) + dashed(number)).append(kShardSuffix));
+}
+
+std::optional<std::string> attempt_of(std::string_view file_name) {
+  if (file_name.substr(0, kPrefix.size()) != kPrefix) return std::nullopt;
+  file_name.remove_prefix(kPrefix.size());
+  if (file_name.find_first_not_of("0123456789abcdef") != kIdDigits) return std::nullopt;
+  std::string attempt(file_name.substr(0, kIdDigits));
+  std::string_view rest = file_name.substr(kIdDigits);
+  if (rest == kStagedSuffix || rest == kIndexSuffix) return attempt;
+  const bool has_rank = skip_dashed_number(rest);
+  if (has_rank && skip_dashed_number(rest) && rest == kShardSuffix) return attempt;
+  return std::nullopt;
+}
+
+std::string mark_name(std::string_view mark) { return std::string(mark).append(kMarkSuffix); }
+
+std::optional<std::string> mark_of(std::string_view file_name) {
+  if (file_name.size() <= kMarkSuffix.size()) return std::nullopt;
+  const std::string_view mark = file_name.substr(0, file_name.size() - kMarkSuffix.size());
+  if (mark_name(mark) != file_name) return std::nullopt;
+  return std::string(mark);
+}
+
+std::string join_path(std::string_view directory, std::string_view name) {
+  return std::string(directory).append(directory == "/" ? "" : "/").append(name);
+}
+
+std::string parent_path(std::string_view path) {
+  const size_t slash = path.rfind('/');
+  if (slash == std::string_view::npos || path == "/") return {};
+  return std::string(path.substr(0, std::max<size_t>(slash, 1)));
+}
+
+}  // namespace ckptstore

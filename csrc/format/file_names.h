@@ -1,0 +1,32 @@
+// Every name inside a checkpoint directory is built and recognised here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace ckptstore {
+
+constexpr std::string_view kManifestName = "manifest.json";
+
+// 32 hex digits: 8 that stand for the host, then 24 random ones.
+std::string new_attempt_id(std::string_view host);
+bool began_on_host(std::string_view attempt, std::string_view host);
+
+std::string staged_manifest_name(std::string_view attempt);
+std::string index_name(std::string_view attempt);
+std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number);
+
+// The attempt that wrote a file; nothing if ckptstore would not have given it this name.
+std::optional<std::string> attempt_of(std::string_view file_name);
+
+// A mark is an empty file that says something of a checkpoint, such as that it is pinned.
+std::string mark_name(std::string_view mark);
+std::optional<std::string> mark_of(std::string_view file_name);
+
+std::string join_path(std::string_view directory, std::string_view name);
+// Empty for the root.
+std::string parent_path(std::string_view path);
+
+}  // namespace ckptstore

@@ -1,0 +1,23 @@
+// The limits in docs/format.md. Writers and readers both enforce them.
+#pragma once
+
+#include "util/sizes.h"
+
+namespace ckptstore {
+
+constexpr uint64_t kFormatVersion = 1;
+
+constexpr uint64_t kMaxManifestSize = 64 * kMiB;
+constexpr uint64_t kMaxSectionSize = 2 * kGiB;
+constexpr uint64_t kMaxShards = 200'000;
+constexpr uint64_t kMaxShardHeaderSize = 100'000'000;  // the limit of safetensors
+constexpr uint64_t kMaxNameSize = 64 * kKiB;
+constexpr uint64_t kMaxDTypes = 65'536;
+constexpr uint64_t kMaxRank = 32;
+constexpr uint64_t kMaxTensorSize = uint64_t{1} << 56;
+constexpr uint64_t kMaxChunkSize = 2 * kMiB;
+
+// Small enough to stay in a core's cache between being copied and being hashed.
+constexpr uint64_t kChunkSize = 256 * kKiB;
+
+}  // namespace ckptstore

@@ -1,0 +1,195 @@
+#include "format/manifest.h"
+
+#include <cmath>
+#include <limits>
+#include <set>
+
+#include "format/file_names.h"
+#include "format/json.h"
+#include "format/limits.h"
+#include "util/error.h"
+#include "util/hash.h"
+
+namespace ckptstore {
+namespace {
+
+// The envelope, which every format version keeps.
+constexpr std::string_view kOpening = R"({"format":"ckptstore",)";
+constexpr std::string_view kChecksumKey = R"(,"manifest_xxh3":")";
+constexpr uint64_t kMaxNumber = std::numeric_limits<int64_t>::max();
+
+std::string seal(std::string_view body) {
+  return std::string(body).append(kChecksumKey) + to_hex(hash_bytes(body)) + "\"}";
+}
+
+bool is_sealed(std::string_view text) {
+  // Editors add a final newline, and Git may turn it into CRLF.
+  text = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+  const size_t body_size = text.rfind(kChecksumKey);
+  return body_size != std::string_view::npos && seal(text.substr(0, body_size)) == text;
+}
+
+yyjson_mut_val* encode_metric(const JsonBuilder& json, double value) {
+  if (std::isnan(value)) return json.text("nan");
+  if (std::isinf(value)) return json.text(value > 0 ? "inf" : "-inf");
+  return yyjson_mut_real(json.doc(), value);
+}
+
+double parse_metric(yyjson_val* value) {
+  if (yyjson_is_num(value)) return yyjson_get_num(value);
+  if (yyjson_equals_str(value, "nan")) return std::numeric_limits<double>::quiet_NaN();
+  if (yyjson_equals_str(value, "inf")) return std::numeric_limits<double>::infinity();
+  if (yyjson_equals_str(value, "-inf")) return -std::numeric_limits<double>::infinity();
+  throw_corrupt("a metric is not a number");
+}
+
+Metrics parse_metrics(yyjson_val* object) {
+  Metrics metrics;
+  yyjson_obj_iter members = yyjson_obj_iter_with(object);
+  while (yyjson_val* key = yyjson_obj_iter_next(&members)) {
+    metrics.emplace_back(std::string(yyjson_get_str(key), yyjson_get_len(key)),
+                         parse_metric(yyjson_obj_iter_get_val(key)));
+  }
+  return metrics;
+}
+
+std::string parse_file_name(yyjson_val* file, const std::string& attempt) {
+  std::string name = json_text(file, "name");
+  if (attempt_of(name) != attempt) {
+    throw_corrupt("it names '" + name.substr(0, 255) + "', which is no file of this checkpoint");
+  }
+  return name;
+}
+
+std::vector<Section> parse_sections(yyjson_val* array, uint64_t index_size) {
+  std::vector<Section> sections;
+  uint64_t end = 0;
+  yyjson_arr_iter items = yyjson_arr_iter_with(array);
+  while (yyjson_val* item = yyjson_arr_iter_next(&items)) {
+    sections.push_back({json_text(item, "name"), end, json_number(item, "size", kMaxSectionSize),
+                        json_text(item, "xxh3")});
+    end += sections.back().size;
+  }
+  if (end != index_size) throw_corrupt("its sections do not add up to the index");
+  return sections;
+}
+
+std::vector<Shard> parse_shards(yyjson_val* array, const std::string& attempt) {
+  if (yyjson_arr_size(array) > kMaxShards) throw_corrupt("it lists too many shards");
+  std::vector<Shard> shards;
+  std::set<std::string> names;
+  yyjson_arr_iter items = yyjson_arr_iter_with(array);
+  while (yyjson_val* item = yyjson_arr_iter_next(&items)) {
+    const uint64_t size = json_number(item, "size", kMaxTensorSize);
+    shards.push_back({parse_file_name(item, attempt), size,
+                      json_number(item, "header_size", std::min(size, kMaxShardHeaderSize)),
+                      json_text(item, "header_xxh3")});
+    if (!names.insert(shards.back().name).second) throw_corrupt("it lists a shard twice");
+  }
+  return shards;
+}
+
+void check_envelope(std::string_view text, yyjson_val* root) {
+  const uint64_t version = yyjson_get_uint(yyjson_obj_get(root, "version"));
+  const std::string newer = "format version " + std::to_string(version) +
+                            ", and this release reads up to " + std::to_string(kFormatVersion);
+  if (!is_sealed(text)) {
+    throw_corrupt("it does not match its checksum" +
+                  (version > kFormatVersion ? " (it also claims a newer " + newer + ")" : ""));
+  }
+  if (version > kFormatVersion) throw Error(ErrorKind::kNewerFormat, "it has " + newer);
+  if (version == 0 || json_text(root, "format") != "ckptstore") {
+    throw_corrupt("it has no format version");
+  }
+}
+
+}  // namespace
+
+uint64_t Manifest::stored_bytes() const {
+  uint64_t total = index_size;
+  for (const Shard& shard : shards) total += shard.size;
+  return total;
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  const JsonBuilder json;
+  auto* root = json.root();
+  json.put(root, "format", json.text("ckptstore"));
+  json.put(root, "version", json.number(kFormatVersion));
+  json.put(root, "attempt", json.text(manifest.attempt));
+  json.put(root, "time", yyjson_mut_real(json.doc(), manifest.time));
+  json.put(root, "step", manifest.step ? json.number(*manifest.step) : yyjson_mut_null(json.doc()));
+  auto* metrics = json.put(root, "metrics", json.object());
+  for (const auto& [name, value] : manifest.metrics) {
+    json.put(metrics, name, encode_metric(json, value));
+  }
+  if (manifest.ranking) {
+    auto* ranking = json.put(root, "ranking", json.object());
+    json.put(ranking, "metric", json.text(manifest.ranking->first));
+    json.put(ranking, "mode", json.text(manifest.ranking->second));
+  }
+  json.put(root, "tensors", json.number(manifest.tensor_count));
+
+  auto* index = json.put(root, "index", json.object());
+  json.put(index, "name", json.text(manifest.index_name));
+  json.put(index, "size", json.number(manifest.index_size));
+  auto* sections = json.put(index, "sections", json.array());
+  for (const Section& section : manifest.sections) {
+    auto* item = json.append(sections, json.object());
+    json.put(item, "name", json.text(section.name));
+    json.put(item, "size", json.number(section.size));
+    json.put(item, "xxh3", json.text(section.xxh3));
+  }
+  auto* shards = json.put(root, "shards", json.array());
+  for (const Shard& shard : manifest.shards) {
+    auto* item = json.append(shards, json.object());
+    json.put(item, "name", json.text(shard.name));
+    json.put(item, "size", json.number(shard.size));
+    json.put(item, "header_size", json.number(shard.header_size));
+    json.put(item, "header_xxh3", json.text(shard.header_xxh3));
+  }
+
+  std::string body = json.finish();
+  body.pop_back();  // the seal closes the object
+  std::string text = seal(body);
+  if (text.size() > kMaxManifestSize) {
+    throw Error(ErrorKind::kLimit, "the manifest would exceed 64 MiB; save fewer metrics");
+  }
+  return text;
+}
+
+Manifest parse_manifest(std::string_view text) {
+  const JsonDocument document = parse_json(text);
+  if (!document) throw_corrupt(text.empty() ? "it is empty" : "it is not valid JSON");
+  yyjson_val* root = yyjson_doc_get_root(document.get());
+  check_envelope(text, root);
+
+  Manifest manifest;
+  manifest.attempt = json_text(root, "attempt");
+  manifest.time = yyjson_get_num(json_member(root, "time", yyjson_is_num));
+  if (!yyjson_is_null(yyjson_obj_get(root, "step"))) {
+    manifest.step = json_number(root, "step", kMaxNumber);
+  }
+  manifest.metrics = parse_metrics(json_member(root, "metrics", yyjson_is_obj));
+  if (yyjson_val* ranking = yyjson_obj_get(root, "ranking")) {
+    manifest.ranking = {json_text(ranking, "metric"), json_text(ranking, "mode")};
+  }
+  manifest.tensor_count = json_number(root, "tensors", kMaxNumber);
+  yyjson_val* index = json_member(root, "index", yyjson_is_obj);
+  manifest.index_name = parse_file_name(index, manifest.attempt);
+  manifest.index_size = json_number(index, "size", kMaxNumber);
+  manifest.sections =
+      parse_sections(json_member(index, "sections", yyjson_is_arr), manifest.index_size);
+  manifest.shards = parse_shards(json_member(root, "shards", yyjson_is_arr), manifest.attempt);
+  return manifest;
+}
+
+Author author_of_manifest(std::string_view text) {
+  if (text.substr(0, kOpening.size()) == kOpening ||
+      text.find("\"manifest_xxh3\"") != std::string_view::npos) {
+    return Author::kCkptstore;
+  }
+  return parse_json(text) ? Author::kOther : Author::kUnknown;
+}
+
+}  // namespace ckptstore

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace ckptstore {
+
+constexpr std::string_view kTableSection = "table";
+
+// A checksummed range of the index file.
+struct Section {
+  std::string name;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+  std::string xxh3;
+};
+
+struct Shard {
+  std::string name;
+  uint64_t size = 0;
+  uint64_t header_size = 0;
+  std::string header_xxh3;
+};
+
+using Metrics = std::vector<std::pair<std::string, double>>;
+
+// The metric by which a store ranks its steps, and "min" or "max".
+using Ranking = std::pair<std::string, std::string>;
+
+struct Manifest {
+  std::string attempt;
+  double time = 0;  // seconds since 1970
+  std::optional<uint64_t> step;
+  Metrics metrics;
+  std::optional<Ranking> ranking;
+  uint64_t tensor_count = 0;
+  std::string index_name;
+  uint64_t index_size = 0;
+  std::vector<Section> sections;
+  std::vector<Shard> shards;
+
+  // The size of the index and the shards together.
+  uint64_t stored_bytes() const;
+};
+
+std::string encode_manifest(const Manifest& manifest);
+
+// Throws kCorrupt or kNewerFormat, with a cause that does not name the file. In the result, every
+// name is a plain file name of the manifest's attempt, and every range lies within its file.
+Manifest parse_manifest(std::string_view text);
+
+enum class Author {
+  kCkptstore,  // it has our opening or our closing, though it may be damaged
+  kOther,      // sound JSON that is not ours
+  kUnknown,    // not JSON: either's, badly damaged
+};
+Author author_of_manifest(std::string_view text);
+
+}  // namespace ckptstore

@@ -1,0 +1,22 @@
+// The safetensors header that opens each shard. It is there for other tools; we never parse it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "format/table.h"
+
+namespace ckptstore {
+
+struct ShardEntry {
+  const Tensor* tensor;
+  const Piece* piece;
+};
+
+// Describes the pieces lying back to back in this order. The length is a multiple of kBlockSize.
+std::string encode_shard_header(const std::vector<ShardEntry>& entries);
+
+// No less than what one piece of this tensor adds to a header.
+uint64_t header_size_bound(const Tensor& tensor);
+
+}  // namespace ckptstore

@@ -1,0 +1,68 @@
+// The tensor table: the binary section of the index that says where every byte is.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/box.h"
+#include "format/dtype.h"
+#include "format/manifest.h"
+#include "util/hash.h"
+
+namespace ckptstore {
+
+struct Piece {
+  Box box;
+  uint64_t shard = 0;
+  uint64_t offset = 0;  // from the start of the shard file
+  uint64_t size = 0;
+  std::vector<Digest> chunks;
+};
+
+struct Tensor {
+  std::string name;
+  DType dtype;
+  Shape shape;
+  std::vector<Piece> pieces;
+  // Set for a tied tensor: the position, in the same list or table, of the one that is stored.
+  std::optional<uint64_t> tied_to;
+
+  uint64_t size() const { return element_count(shape) * dtype.item_size; }
+};
+
+// Tensors may come in any order. Of a tied one, only the name and `tied_to` are used.
+std::string encode_table(const std::vector<Tensor>& tensors, uint64_t chunk_size);
+
+// Parses rows on demand, so that finding one tensor among many costs a binary search. Anything
+// returned has been checked: pieces tile their tensor and lie within their shards. Failures are
+// kCorrupt or kNewerFormat. The bytes and the shards must outlive the table. Thread-safe.
+class Table {
+ public:
+  Table(std::string_view bytes, const std::vector<Shard>& shards);
+
+  uint64_t rows() const { return rows_; }
+  uint64_t chunk_size() const { return chunk_size_; }
+
+  std::optional<uint64_t> find(std::string_view name) const;
+  // A tied tensor comes with the dtype, shape and pieces of the stored one.
+  Tensor tensor(uint64_t row) const;
+  // Also checks what no single row shows: the order of names, and that no bytes are claimed twice.
+  // Here a tied tensor has only its name and `tied_to`.
+  std::vector<Tensor> all() const;
+
+ private:
+  class Cursor;
+  Cursor record(uint64_t row) const;
+  Piece parse_piece(Cursor& cursor, const Tensor& tensor) const;
+
+  const std::vector<Shard>& shards_;
+  uint64_t chunk_size_ = 0;
+  uint64_t rows_ = 0;
+  std::vector<DType> dtypes_;
+  std::string_view offsets_;
+  std::string_view records_;
+};
+
+}  // namespace ckptstore

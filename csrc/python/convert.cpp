@@ -1,0 +1,106 @@
+#include "python/convert.h"
+
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include "util/error.h"
+
+namespace ckptstore::python {
+namespace {
+
+const char* name_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kNotFound:
+      return "not_found";
+    case ErrorKind::kExists:
+      return "exists";
+    case ErrorKind::kCorrupt:
+      return "corrupt";
+    case ErrorKind::kNewerFormat:
+      return "newer_format";
+    case ErrorKind::kLimit:
+      return "limit";
+    case ErrorKind::kStorage:
+      break;
+  }
+  return "storage";
+}
+
+}  // namespace
+
+Memory to_memory(py::handle object, uint64_t item_size) {
+  Memory memory;
+  if (py::isinstance<py::array>(object)) {
+    const auto array = py::reinterpret_borrow<py::array>(object);
+    if (static_cast<uint64_t>(array.itemsize()) != item_size) {
+      throw py::value_error("the array's item size is not the tensor's");
+    }
+    memory.shape.assign(array.shape(), array.shape() + array.ndim());
+    memory.view.data = static_cast<std::byte*>(const_cast<void*>(array.data()));
+    memory.view.strides.assign(array.strides(), array.strides() + array.ndim());
+    return memory;
+  }
+  const auto fields = object.cast<py::tuple>();
+  memory.shape = fields[kShape].cast<Shape>();
+  memory.view.data = reinterpret_cast<std::byte*>(fields[kAddress].cast<uintptr_t>());
+  memory.view.strides = fields[kElementStrides].cast<Strides>();
+  if (memory.view.strides.size() != memory.shape.size()) throw py::value_error("wrong strides");
+  for (int64_t& stride : memory.view.strides) stride *= static_cast<int64_t>(item_size);
+  if (!fields[kFetch].is_none()) memory.fetch = fields[kFetch];
+  return memory;
+}
+
+Workers to_workers(size_t threads, py::handle progress) {
+  return {threads, [progress](uint64_t done, uint64_t total) {
+            const py::gil_scoped_acquire gil;
+            if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+            if (!progress.is_none()) progress(done, total);
+          }};
+}
+
+py::str to_text(const std::string& text) {
+  PyObject* decoded =
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "surrogateescape");
+  if (decoded == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::str>(decoded);
+}
+
+py::tuple to_tuple(const Shape& shape) {
+  py::tuple tuple(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) tuple[axis] = shape[axis];
+  return tuple;
+}
+
+py::dict to_dict(const Manifest& manifest) {
+  py::dict metrics;
+  for (const auto& [name, value] : manifest.metrics) metrics[to_text(name)] = value;
+  py::dict fields;
+  fields["attempt"] = manifest.attempt;
+  fields["time"] = manifest.time;
+  fields["step"] = manifest.step;
+  fields["metrics"] = metrics;
+  fields["ranking"] = py::none();
+  if (const auto& ranking = manifest.ranking) {
+    fields["ranking"] = py::make_tuple(to_text(ranking->first), to_text(ranking->second));
+  }
+  fields["tensors"] = manifest.tensor_count;
+  fields["shards"] = manifest.shards.size();
+  fields["stored_bytes"] = manifest.stored_bytes();
+  return fields;
+}
+
+void translate_errors() {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      const py::object raised =
+          py::module_::import("ckptstore._errors")
+              .attr("from_core")(name_of(error.kind()), to_text(error.what()), error.os_error());
+      PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
+    }
+  });
+}
+
+}  // namespace ckptstore::python

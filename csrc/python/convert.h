@@ -1,0 +1,50 @@
+// Python values to the core's, and back. Everything here needs the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+#include "format/manifest.h"
+#include "util/layout.h"
+#include "util/parallel.h"
+
+namespace ckptstore::python {
+
+namespace py = pybind11;
+
+// The fields of ckptstore._memory.Memory, which borrows a framework's array.
+enum MemoryField { kAddress, kShape, kElementStrides, kOwner, kFetch };
+
+struct Memory {
+  Shape shape;
+  View view;
+  py::object fetch;  // null unless the core cannot read the address
+};
+
+// Takes a NumPy array or a ckptstore._memory.Memory.
+Memory to_memory(py::handle object, uint64_t item_size);
+
+// The monitor raises pending signals, such as Ctrl-C, and calls `progress` unless it is None. It
+// takes the GIL itself. `progress` is borrowed.
+Workers to_workers(size_t threads, py::handle progress);
+
+template <class Call>
+auto without_gil(const Call& call) {
+  const py::gil_scoped_release released;
+  return call();
+}
+
+// For text from a file, or a path, which need not be valid UTF-8.
+py::str to_text(const std::string& text);
+py::tuple to_tuple(const Shape& shape);
+py::dict to_dict(const Manifest& manifest);
+
+// Makes the core's errors raise those of ckptstore._errors.
+void translate_errors();
+
+void bind_saving(py::module_& module);
+void bind_reading(py::module_& module);
+void bind_directories(py::module_& module);
+
+}  // namespace ckptstore::python

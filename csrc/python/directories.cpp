@@ -1,0 +1,56 @@
+#include <pybind11/stl.h>
+
+#include "engine/cleanup.h"
+#include "engine/manifest_file.h"
+#include "engine/survey.h"
+#include "python/convert.h"
+
+namespace ckptstore::python {
+namespace {
+
+py::list to_texts(const std::vector<std::string>& names) {
+  py::list texts;
+  for (const std::string& name : names) texts.append(to_text(name));
+  return texts;
+}
+
+const char* name_of(Condition condition) {
+  switch (condition) {
+    case Condition::kUnfinished:
+      return "unfinished";
+    case Condition::kOrphaned:
+      return "orphaned";
+    case Condition::kCommitted:
+      return "committed";
+    case Condition::kEmpty:
+      break;
+  }
+  return "empty";
+}
+
+}  // namespace
+
+void bind_directories(py::module_& module) {
+  module.def("read_manifest", [](const std::string& directory) {
+    return to_dict(without_gil([&] { return read_manifest(*posix_storage(), directory); }));
+  });
+  module.def("list_directory", [](const std::string& directory) {
+    return to_texts(without_gil([&] { return posix_storage()->list(directory); }));
+  });
+  module.def("survey", [](const std::string& directory) {
+    const Survey found = without_gil([&] { return survey(*posix_storage(), directory); });
+    return py::make_tuple(name_of(found.condition), to_texts(found.marks));
+  });
+  module.def("set_mark", [](const std::string& directory, const std::string& mark, bool present) {
+    without_gil([&] { set_mark(*posix_storage(), directory, mark, present); });
+  });
+  module.def("remove_checkpoint", [](const std::string& directory) {
+    without_gil([&] { remove_checkpoint(*posix_storage(), directory); });
+  });
+  module.def("remove_leftovers", [](const std::string& directory, bool orphans_too) {
+    const Sweep scope = orphans_too ? Sweep::kEverything : Sweep::kDeadSaves;
+    without_gil([&] { remove_leftovers(*posix_storage(), directory, scope); });
+  });
+}
+
+}  // namespace ckptstore::python

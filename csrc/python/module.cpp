@@ -1,0 +1,9 @@
+// The native module. ckptstore/_core.pyi describes it.
+#include "python/convert.h"
+
+PYBIND11_MODULE(_core, module) {
+  ckptstore::python::translate_errors();
+  ckptstore::python::bind_saving(module);
+  ckptstore::python::bind_reading(module);
+  ckptstore::python::bind_directories(module);
+}

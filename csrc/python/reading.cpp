@@ -1,0 +1,120 @@
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include "engine/load.h"
+#include "engine/reader.h"
+#include "engine/verify.h"
+#include "python/convert.h"
+
+namespace ckptstore::python {
+namespace {
+
+using Owner = std::shared_ptr<std::byte>;
+
+// (name, dtype name, item size, shape, the row that holds its data)
+py::tuple to_entry(const std::string& name, const Tensor& stored, uint64_t stored_row) {
+  return py::make_tuple(to_text(name), to_text(stored.dtype.name), stored.dtype.item_size,
+                        to_tuple(stored.shape), stored_row);
+}
+
+py::object find_entry(const Checkpoint& checkpoint, const py::bytes& name) {
+  const auto row = checkpoint.find(std::string(name));
+  if (!row) return py::none();
+  const Tensor tensor = checkpoint.tensor(*row);
+  return to_entry(tensor.name, tensor, tensor.tied_to.value_or(*row));
+}
+
+py::list all_entries(const Checkpoint& checkpoint) {
+  const std::vector<Tensor> tensors = without_gil([&] { return checkpoint.all(); });
+  py::list entries(tensors.size());
+  for (size_t row = 0; row < tensors.size(); ++row) {
+    const uint64_t stored_row = tensors[row].tied_to.value_or(row);
+    entries[row] = to_entry(tensors[row].name, tensors[stored_row], stored_row);
+  }
+  return entries;
+}
+
+py::array to_array(const Tensor& tensor, const py::dtype& dtype, Owner memory) {
+  std::byte* data = memory.get();
+  auto owner = std::make_unique<Owner>(std::move(memory));
+  const py::capsule base(
+      owner.get(), [](void* held) { std::default_delete<Owner>()(static_cast<Owner*>(held)); });
+  std::ignore = owner.release();
+  return {dtype, tensor.shape, data, base};
+}
+
+py::list load_rows(const Checkpoint& checkpoint, const std::vector<uint64_t>& rows,
+                   const std::vector<py::dtype>& dtypes, size_t threads, py::handle progress) {
+  const Workers workers = to_workers(threads, progress);
+  std::vector<Tensor> tensors;
+  tensors.reserve(rows.size());
+  std::vector<Owner> memory = without_gil([&] {
+    for (const uint64_t row : rows) tensors.push_back(checkpoint.tensor(row));
+    return load_tensors(checkpoint, tensors, workers);
+  });
+  py::list arrays(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (static_cast<uint64_t>(dtypes.at(i).itemsize()) != tensors[i].dtype.item_size) {
+      throw py::value_error("the dtype's item size is not the tensor's");
+    }
+    arrays[i] = to_array(tensors[i], dtypes[i], std::move(memory[i]));
+  }
+  return arrays;
+}
+
+// Each item is (row, the box's start or None for the origin, array or Memory or None to verify).
+void read_boxes(const Checkpoint& checkpoint, const py::tuple& items, size_t threads,
+                py::handle progress) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(items.size());  // reads point at them
+  std::vector<Read> reads;
+  for (const py::handle item : items) {
+    const auto fields = item.cast<py::tuple>();
+    const Tensor& tensor = tensors.emplace_back(checkpoint.tensor(fields[0].cast<uint64_t>()));
+    Read& read = reads.emplace_back(Read{&tensor, Box::whole(tensor.shape), std::nullopt});
+    if (!fields[1].is_none()) read.box.start = fields[1].cast<Shape>();
+    if (fields[2].is_none()) continue;
+    Memory memory = to_memory(fields[2], tensor.dtype.item_size);
+    if (memory.fetch) throw py::value_error("the core cannot write to this memory");
+    read.box.extent = std::move(memory.shape);
+    read.into = std::move(memory.view);
+  }
+  const Workers workers = to_workers(threads, progress);
+  without_gil([&] { read_tensors(checkpoint, reads, workers); });
+}
+
+py::list find_damage(const Checkpoint& checkpoint, size_t threads, py::handle progress) {
+  const Workers workers = to_workers(threads, progress);
+  py::list found;
+  for (const Damage& damage : without_gil([&] { return verify(checkpoint, workers); })) {
+    const py::object tensor = damage.tensor ? py::object(to_text(*damage.tensor)) : py::none();
+    found.append(py::make_tuple(to_text(damage.path), tensor, to_text(damage.cause)));
+  }
+  return found;
+}
+
+py::bytes read_section(const Checkpoint& checkpoint, const std::string& name) {
+  const Buffer bytes = without_gil([&] { return checkpoint.section(name); });
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+}  // namespace
+
+void bind_reading(py::module_& module) {
+  py::class_<Checkpoint>(module, "Checkpoint")
+      .def(py::init([](const std::string& directory) {
+        return without_gil(
+            [&] { return std::make_unique<Checkpoint>(posix_storage(), directory); });
+      }))
+      .def("manifest", [](const Checkpoint& self) { return to_dict(self.manifest()); })
+      .def("index_path", [](const Checkpoint& self) { return to_text(self.index_path()); })
+      .def("rows", &Checkpoint::rows)
+      .def("section", &read_section)
+      .def("find", &find_entry)
+      .def("entries", &all_entries)
+      .def("load", &load_rows)
+      .def("read", &read_boxes)
+      .def("verify", &find_damage);
+}
+
+}  // namespace ckptstore::python

@@ -1,0 +1,43 @@
+// File descriptors and errno, for the POSIX storage.
+#pragma once
+
+#include <cerrno>
+#include <string>
+#include <utility>
+
+namespace ckptstore {
+
+// Throws the Error that fits an errno value, with the way out where there is one.
+[[noreturn]] void throw_os_error(const char* action, const std::string& path, int code = errno);
+
+template <class Call>
+auto retry_if_interrupted(const Call& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  // On failure the result is not valid, and errno says why.
+  Descriptor(const std::string& path, int flags);
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor() { close(); }
+
+  bool valid() const { return number_ >= 0; }
+  int number() const { return number_; }
+
+  // Both return false, with errno set, on failure.
+  bool sync() const;
+  bool close();
+
+ private:
+  int number_ = -1;
+};
+
+}  // namespace ckptstore

@@ -1,0 +1,117 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "storage/descriptor.h"
+#include "storage/posix_files.h"
+#include "util/error.h"
+#include "util/sizes.h"
+
+namespace ckptstore {
+namespace {
+
+#ifdef __linux__
+
+// The bytes of a range that are in the page cache, by cachestat(2) where the kernel has it (6.5).
+std::optional<uint64_t> cached_by_cachestat(int file, uint64_t offset, uint64_t size) {
+  constexpr long kCachestat = 451;  // the same on every architecture; old headers lack it
+  const std::array<uint64_t, 2> range{offset, size};
+  std::array<uint64_t, 5> pages{};
+  if (syscall(kCachestat, file, range.data(), pages.data(), 0) != 0) return std::nullopt;
+  return pages[0] * sysconf(_SC_PAGESIZE);
+}
+
+std::optional<uint64_t> cached_by_mincore(int file, uint64_t offset, uint64_t size) {
+  const auto page_size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  std::vector<unsigned char> pages(divide_up(size, page_size));
+  const auto start = static_cast<off_t>(round_down(offset, page_size));
+  void* mapping = mmap(nullptr, size, PROT_READ, MAP_SHARED, file, start);
+  if (mapping == MAP_FAILED) return std::nullopt;
+  const int result = mincore(mapping, size, pages.data());
+  munmap(mapping, size);
+  if (result != 0) return std::nullopt;
+  return page_size * std::count_if(pages.begin(), pages.end(), [](unsigned p) { return p & 1U; });
+}
+
+#endif
+
+class PosixReadableFile : public ReadableFile {
+ public:
+  // O_NONBLOCK, so that a FIFO under one of our names cannot hang the caller.
+  explicit PosixReadableFile(const std::string& path)
+      : path_(path), cached_(path, O_RDONLY | O_NONBLOCK) {
+    struct stat status{};
+    if (!cached_.valid() || fstat(cached_.number(), &status) != 0) throw_os_error("open", path);
+    if (!S_ISREG(status.st_mode)) throw_corrupt("it is not a regular file");
+    size_ = status.st_size;
+#ifdef __linux__
+    if (size_ >= kDirectThreshold) direct_ = Descriptor(path, O_RDONLY | O_DIRECT);
+#endif
+  }
+
+  uint64_t size() const override { return size_; }
+
+  void read(uint64_t offset, uint64_t size, std::byte* to) const override {
+    for (uint64_t done = 0; done < size;) {
+      const ssize_t count = retry_if_interrupted([&] {
+        return pread(cached_.number(), to + done, std::min(size - done, kGiB),
+                     static_cast<off_t>(offset + done));
+      });
+      if (count < 0) throw_os_error("read", path_);
+      if (count == 0) throw_corrupt("it is truncated");
+      done += count;
+    }
+  }
+
+#ifdef __linux__
+  // Direct reads are twice as fast as cached ones on cold data, and half as fast on warm data.
+  bool prefers_bulk(uint64_t offset, uint64_t size) const override {
+    if (!direct_.valid() || direct_refused_ || size < kDirectThreshold) return false;
+    auto cached = cached_by_cachestat(cached_.number(), offset, size);
+    if (!cached) cached = cached_by_mincore(cached_.number(), offset, size);
+    return cached && *cached < size / 2;
+  }
+
+  // The partial blocks at both ends go to the stack, so that no byte outside the range is touched.
+  void read_bulk(uint64_t offset, uint64_t size, std::byte* to) const override {
+    const uint64_t head = round_up(offset, kBlockSize) - offset;
+    if (size <= head) return read(offset, size, to);
+    const uint64_t tail = (offset + size) % kBlockSize;
+    alignas(kBlockSize) std::array<std::byte, 2 * kBlockSize> ends;
+    const std::array<iovec, 3> parts{{{ends.data(), head != 0 ? kBlockSize : 0},
+                                      {to + head, size - head - tail},
+                                      {ends.data() + kBlockSize, tail != 0 ? kBlockSize : 0}}};
+    const uint64_t start = round_down(offset, kBlockSize);
+    const ssize_t count = retry_if_interrupted([&] {
+      return preadv(direct_.number(), parts.data(), parts.size(), static_cast<off_t>(start));
+    });
+    if (count < 0 && errno == EINVAL) direct_refused_ = true;
+    // Whatever went wrong, the plain read either gets past it or reports it.
+    if (count < 0 || start + count < offset + size) return read(offset, size, to);
+    std::memcpy(to, ends.data() + kBlockSize - head, head);
+    std::memcpy(to + size - tail, ends.data() + kBlockSize, tail);
+  }
+#endif
+
+ private:
+  std::string path_;
+  Descriptor cached_;
+  Descriptor direct_;
+  mutable std::atomic<bool> direct_refused_{false};
+  uint64_t size_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<ReadableFile> open_posix_file(const std::string& path) {
+  return std::make_unique<PosixReadableFile>(path);
+}
+
+}  // namespace ckptstore

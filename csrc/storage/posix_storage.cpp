@@ -1,0 +1,113 @@
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <filesystem>
+
+#include "storage/descriptor.h"
+#include "storage/posix_files.h"
+
+namespace ckptstore {
+namespace {
+
+bool is_unsupported(int code) { return code == ENOTSUP || code == ENOSYS || code == EINVAL; }
+
+class FileLock : public Claim {
+ public:
+  explicit FileLock(const std::string& path) : file_(path, O_RDONLY) {
+    if (file_.valid()) flock(file_.number(), LOCK_SH | LOCK_NB);
+  }
+
+ private:
+  Descriptor file_;
+};
+
+class PosixStorage : public Storage {
+ public:
+  std::unique_ptr<ReadableFile> open(const std::string& path) override {
+    return open_posix_file(path);
+  }
+
+  std::unique_ptr<WritableFile> create(const std::string& path,
+                                       const CreateOptions& options) override {
+    return create_posix_file(path, options);
+  }
+
+  std::optional<FileStatus> status(const std::string& path) override {
+    struct stat found{};
+    if (stat(path.c_str(), &found) == 0) {
+      return FileStatus{S_ISDIR(found.st_mode), static_cast<double>(found.st_mtime)};
+    }
+    if (errno != ENOENT && errno != ENOTDIR) throw_os_error("examine", path);
+    return std::nullopt;
+  }
+
+  std::vector<std::string> list(const std::string& directory) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    std::filesystem::directory_iterator entry(directory, error);
+    for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+      names.push_back(entry->path().filename());
+    }
+    if (error) throw_os_error("list", directory, error.value());
+    return names;
+  }
+
+  void remove(const std::string& path) override {
+    if (unlink(path.c_str()) != 0 && errno != ENOENT) throw_os_error("remove", path);
+  }
+
+  void publish(const std::string& from, const std::string& to) override {
+    if (link(from.c_str(), to.c_str()) == 0) {
+      unlink(from.c_str());  // if this fails, a later clean-up takes it
+      return;
+    }
+    if (errno != EPERM && !is_unsupported(errno)) throw_os_error("commit", to);
+    // No hard links here (FAT, some FUSE mounts): the best that remains is to look, then rename.
+    if (status(to)) throw_os_error("commit", to, EEXIST);
+    replace(from, to);
+  }
+
+  void replace(const std::string& from, const std::string& to) override {
+    if (std::rename(from.c_str(), to.c_str()) != 0) throw_os_error("commit", to);
+  }
+
+  bool make_directory(const std::string& path) override {
+    if (mkdir(path.c_str(), 0777) == 0) return true;
+    if (errno != EEXIST) throw_os_error("create", path);
+    return false;
+  }
+
+  void remove_directory_if_empty(const std::string& path) override { rmdir(path.c_str()); }
+
+  void sync_directory(const std::string& path) override {
+    const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
+    if (!directory.valid()) throw_os_error("sync", path);
+    // Network and FUSE file systems that cannot sync a directory leave that to their server.
+    if (!directory.sync() && !is_unsupported(errno)) throw_os_error("sync", path);
+  }
+
+  std::string host_name() override {
+    std::array<char, 256> name{};
+    gethostname(name.data(), name.size() - 1);
+    return name.data();
+  }
+
+  std::unique_ptr<Claim> claim(const std::string& path) override {
+    return std::make_unique<FileLock>(path);
+  }
+
+  bool is_unclaimed(const std::string& path) override {
+    const Descriptor file(path, O_RDWR | O_NONBLOCK);
+    return file.valid() && flock(file.number(), LOCK_EX | LOCK_NB) == 0;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Storage> posix_storage() { return std::make_shared<PosixStorage>(); }
+
+}  // namespace ckptstore

@@ -1,0 +1,56 @@
+#include "util/buffer.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <new>
+
+#include "util/sizes.h"
+
+namespace ckptstore {
+namespace {
+
+constexpr uint64_t kHugePageSize = 2 * kMiB;
+constexpr std::align_val_t kAlignment{kTensorAlignment};
+
+#ifdef __linux__
+constexpr int kDiscardAdvice = MADV_DONTNEED;
+#else
+constexpr int kDiscardAdvice = MADV_FREE;
+#endif
+
+}  // namespace
+
+Buffer::Buffer(uint64_t size) : size_(size) {
+  if (!is_mapped()) {
+    allocation_ = {operator new(size, kAlignment), [](void* p) { operator delete(p, kAlignment); }};
+    data_ = static_cast<std::byte*>(allocation_.get());
+    return;
+  }
+  const uint64_t length = size + kHugePageSize;
+  void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  allocation_ = {mapping, [length](void* p) { munmap(p, length); }};
+  const uint64_t padding = round_up(address_of(mapping), kHugePageSize) - address_of(mapping);
+  data_ = static_cast<std::byte*>(mapping) + padding;
+#ifdef MADV_HUGEPAGE
+  madvise(data_, size, MADV_HUGEPAGE);
+#endif
+}
+
+bool Buffer::is_mapped() const { return size_ >= kDirectThreshold; }
+
+void Buffer::discard(uint64_t offset, uint64_t size) const {
+  const auto page_size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  const uint64_t begin = round_up(offset, page_size);
+  const uint64_t end = round_down(offset + size, page_size);
+  if (is_mapped() && begin < end) madvise(data_ + begin, end - begin, kDiscardAdvice);
+}
+
+void Buffer::keep_from_children() const {
+#ifdef MADV_WIPEONFORK
+  if (is_mapped()) madvise(data_, size_, MADV_WIPEONFORK);
+#endif
+}
+
+}  // namespace ckptstore

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace ckptstore {
+
+enum class ErrorKind {
+  kNotFound,     // no checkpoint, or no such file
+  kExists,       // something is in the way of a save
+  kCorrupt,      // stored bytes are damaged or malformed
+  kNewerFormat,  // written by a later release
+  kStorage,      // the file system failed; see os_error()
+  kLimit,        // the state to save is past a limit of the format
+};
+
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, const std::string& message, int os_error = 0)
+      : std::runtime_error(message), kind_(kind), os_error_(os_error) {}
+
+  ErrorKind kind() const { return kind_; }
+  int os_error() const { return os_error_; }
+
+ private:
+  ErrorKind kind_;
+  int os_error_;
+};
+
+[[noreturn]] inline void throw_corrupt(const std::string& cause) {
+  throw Error(ErrorKind::kCorrupt, cause);
+}
+
+}  // namespace ckptstore
