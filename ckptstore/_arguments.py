@@ -1,0 +1,39 @@
+"""Checks of arguments that several calls share."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from typing import Any, Union
+
+PathLike = Union[str, bytes, "os.PathLike[Any]"]
+
+_MAX_THREADS = 256
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def resolve_path(path: PathLike) -> str:
+    """Absolute and without links, so that no chdir or moved link can redirect a running call."""
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError("the path is empty")
+    if _URL.match(text):
+        raise ValueError(f"{text!r} is a URL; ckptstore takes paths on a mounted file system")
+    return os.path.realpath(os.path.expanduser(text))
+
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, not {number}")
+    return number
+
+
+def thread_count(threads: int | None) -> int:
+    """The core takes 0 for its own choice."""
+    return 0 if threads is None else whole_number("threads", threads, 1, _MAX_THREADS)

@@ -1,0 +1,146 @@
+"""What each framework's modules provide."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Callable, Hashable, NamedTuple
+
+import numpy as np
+
+from .._memory import Block, DType, HostData, NDArray, Shape
+from .._tree.encoding import Array, Symbol
+
+
+class TensorInfo(NamedTuple):
+    """A stored tensor, as the table lists it."""
+
+    name: str
+    dtype: str
+    item_size: int
+    shape: Shape
+    row: int  # where its data is; tied tensors have the same
+
+
+class Direct(NamedTuple):
+    """Host memory that the core fills itself."""
+
+    data: HostData
+    identity: Hashable
+    before_writing: Callable[[], None] | None = None
+
+
+class Staged(NamedTuple):
+    """An array that is filled a block at a time, through a host buffer."""
+
+    write: Callable[[Block, NDArray], None]
+    identity: Hashable
+    new_buffer: Callable[[int], NDArray] = lambda size: np.empty(size, np.uint8)
+
+
+class Assigned(NamedTuple):
+    """An array that only takes a whole new value."""
+
+    assign: Callable[[NDArray], None]
+    identity: Hashable
+
+
+class Framework(ABC):
+    """One framework's arrays, in and out. Methods raise Refusal for what they cannot handle."""
+
+    name: str
+    # Whether its arrays may share memory that another framework's arrays can write to.
+    mutable = True
+
+    @abstractmethod
+    def is_array(self, value: Any) -> bool:
+        """The answer must be the same for every value of a type."""
+
+    @abstractmethod
+    def export(self, array: Any) -> Array: ...
+
+    @abstractmethod
+    def describe(self, array: Any) -> tuple[str, Shape]:
+        """The dtype and shape that the array would be stored with."""
+
+    @abstractmethod
+    def destination(self, array: Any) -> Direct | Staged | Assigned | None:
+        """How to fill the array in place; None if it has to be replaced."""
+
+    @abstractmethod
+    def carrier(self, dtype: str, item_size: int) -> DType:
+        """The NumPy dtype in which this framework takes such data."""
+
+    @abstractmethod
+    def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> Any:
+        """An array of loaded data, placed on `device`, or as the array `like` is, if given."""
+
+    def allocate(self, info: TensorInfo, device: Any, like: Any) -> Any:
+        """An array to fill in place of calling `wrap`, where that spares a copy on the host."""
+        return None
+
+    def copy(self, array: Any) -> Any:
+        """An array that later changes to this one leave alone."""
+        return array
+
+    def to_symbol(self, value: Any) -> Symbol | None:
+        return None
+
+    def from_symbol(self, symbol: Symbol) -> Any:
+        return symbol.plain
+
+
+class Whole(NamedTuple):
+    """In a template: take whatever is stored here.
+
+    Where `like` has an array at the same place, the new one gets its framework and device.
+    """
+
+    like: Any = None
+    framework: str | None = None
+
+
+class Stateful(ABC):
+    """An object that is saved as a state, and restored in place."""
+
+    # Whether `load` may reject a state. Such objects are loaded before anything else is changed.
+    may_refuse = False
+    # Whether others' `load` could disturb it.
+    loads_last = False
+
+    @abstractmethod
+    def state(self) -> Any:
+        """What to save. It may share memory with the object."""
+
+    def template(self, stored: Callable[[], Any]) -> Any:
+        """The target to restore into; its arrays are filled in place, and `load` gets the result.
+
+        `stored()` gives what the checkpoint has here, with a TensorInfo for each tensor. Raises
+        Refusal if that cannot fit.
+        """
+        return self.state()
+
+    @abstractmethod
+    def load(self, state: Any) -> None: ...
+
+    def prepare_undo(self, copy: Callable[[Any], Any]) -> Callable[[], None]:
+        """For those that may refuse: a function that brings back the present state."""
+        before = copy(self.state())
+        return lambda: self.load(before)
+
+
+class Accessors(Stateful):
+    """An object that is itself the judge of which states it takes."""
+
+    may_refuse = True
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
+        self._get, self._put = get, put
+
+    def state(self) -> Any:
+        return self._get()
+
+    def template(self, stored: Callable[[], Any]) -> Any:
+        return Whole(like=self.state())
+
+    def load(self, state: Any) -> None:
+        self._put(state)

@@ -1,0 +1,151 @@
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _dtypes
+from .._errors import Refusal
+from .._memory import Block, DType, Memory, NDArray, Shape, block_shape, fetch_by_blocks
+from .._tree.encoding import Array
+from .base import Framework
+from .numpy_arrays import stored_dtype
+
+_X64 = 'Call jax.config.update("jax_enable_x64", True) first'
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _check_readable(array: Any) -> None:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        raise Refusal("it is only a shape and a dtype. Save real arrays")
+    if isinstance(array, jax.core.Tracer):
+        raise Refusal("it is being traced. Save outside jit")
+    if array.is_deleted():
+        raise Refusal("its buffer was donated or deleted. Save what the step returned")
+    if not array.is_fully_addressable and not array.is_fully_replicated:
+        raise Refusal("it spans several processes. Gather it first")
+
+
+def _is_on_host(array: Any) -> bool:
+    return all(device.platform == "cpu" for device in array.devices())
+
+
+def _download(shards: list[tuple[Block, Any]], dtype: DType, block: Block) -> NDArray:
+    """Gathers a block shard by shard, so that no device has to take part in a collective."""
+    gathered = np.empty(block_shape(block), dtype)
+    for held, data in shards:
+        shared = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(block, held)]
+        if all(start < stop for start, stop in shared):
+            into = tuple(slice(s - a.start, e - a.start) for (s, e), a in zip(shared, block))
+            taken = tuple(slice(s - b.start, e - b.start) for (s, e), b in zip(shared, held))
+            gathered[into] = np.asarray(data[taken])
+    return gathered
+
+
+def _staged(array: Any) -> Memory:
+    """np.asarray would make a whole copy on the host, and keep it as long as the array lives."""
+    distinct = {
+        tuple(
+            axis.indices(length)[:2] for axis, length in zip(shard.index, array.shape)
+        ): shard.data
+        for shard in array.addressable_shards
+    }
+    shards = [
+        (tuple(slice(*axis) for axis in bounds), np.asarray(data) if _is_on_host(data) else data)
+        for bounds, data in distinct.items()
+    ]
+    download = functools.partial(_download, shards, array.dtype)
+    fetch = fetch_by_blocks(array.shape, array.dtype.itemsize, download)
+    return Memory(id(array), array.shape, (0,) * array.ndim, array, fetch)
+
+
+def _fitted(data: NDArray) -> NDArray:
+    """Without its 64-bit mode, JAX would narrow the data and say nothing."""
+    narrow = jax.dtypes.canonicalize_dtype(data.dtype)
+    if narrow == data.dtype:
+        return data
+    if data.dtype.kind not in "iu" or not np.array_equal(data.astype(narrow), data):
+        raise Refusal(f"JAX would narrow its {data.dtype} values to {narrow}. {_X64}")
+    warnings.warn(
+        f"{data.dtype} tensors whose values all fit are loaded as {narrow}, "
+        "because JAX's 64-bit mode is off",
+        stacklevel=2,
+    )
+    return data.astype(narrow)
+
+
+def _placement(device: Any, like: Any) -> Any:
+    if like is not None:
+        # An uncommitted array must stay so, or it could no longer meet arrays on other devices.
+        return like.sharding if getattr(like, "committed", True) else None
+    if isinstance(device, str):
+        platform, _, number = device.partition(":")
+        return jax.local_devices(backend=platform)[int(number or 0)]
+    return device
+
+
+@functools.lru_cache(maxsize=None)
+def _is_supported(dtype: DType) -> bool:
+    try:
+        jax.device_put(np.zeros(1, dtype))
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+class JaxArrays(Framework):
+    name = "jax"
+    mutable = False
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
+
+    def export(self, array: Any) -> Array:
+        _check_readable(array)
+        options: dict[str, Any] = {}
+        if _is_key(array):
+            options["prng"] = str(jax.random.key_impl(array))
+            array = jax.random.key_data(array)
+        elif array.weak_type and not array.shape:
+            options["weak"] = True  # it decides the dtype of what the scalar is combined with
+        whole = _is_on_host(array) and array.is_fully_replicated
+        data = np.asarray(array) if whole else _staged(array)
+        name, dtype = stored_dtype(array.dtype)
+        return Array(self.name, name, dtype.itemsize, data, options)
+
+    def describe(self, array: Any) -> tuple[str, Shape]:
+        if _is_key(array):
+            array = jax.eval_shape(jax.random.key_data, array)
+        return stored_dtype(array.dtype)[0], tuple(array.shape)
+
+    def destination(self, array: Any) -> None:
+        return None
+
+    def carrier(self, dtype: str, item_size: int) -> DType:
+        found = _dtypes.to_numpy(dtype, item_size)
+        if not _is_supported(found):
+            raise Refusal(f"JAX {jax.__version__} has no dtype {dtype}")
+        return found
+
+    def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> Any:
+        options = options or {}
+        value: Any = _fitted(data)
+        if options.get("weak") and not value.shape:
+            weak = jax.numpy.asarray(value.item())
+            value = weak if weak.dtype == value.dtype else value
+        if _is_key(like) if like is not None else "prng" in options:
+            impl = options.get("prng") or jax.random.key_impl(like)
+            try:
+                value = jax.random.wrap_key_data(value, impl=impl)
+            except (TypeError, ValueError) as error:
+                raise Refusal(f"it is no random key of this JAX ({error})") from None
+        return jax.device_put(value, _placement(device, like))
+
+
+FRAMEWORK = JaxArrays()

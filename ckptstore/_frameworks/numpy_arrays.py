@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import functools
+from typing import Any, Hashable
+
+import numpy as np
+
+from .. import _dtypes
+from .._errors import Refusal
+from .._memory import Block, DType, Memory, NDArray, Shape, fetch_by_blocks
+from .._tree.encoding import Array
+from .base import Direct, Framework, Staged
+
+
+def stored_dtype(dtype: DType) -> tuple[str, DType]:
+    try:
+        return _dtypes.from_numpy(dtype)
+    except ValueError as error:
+        raise Refusal(f"{error}. Convert it to a list, or to a fixed-size dtype") from None
+
+
+def check_no_repeats(shape: Shape, strides: Shape) -> None:
+    if any(length > 1 and stride == 0 for length, stride in zip(shape, strides)) and all(shape):
+        raise Refusal("it is a broadcast view, whose elements share memory. Pass a copy of it")
+
+
+def _plain(array: NDArray) -> NDArray:
+    if type(array) is not np.ndarray and hasattr(array, "mask"):
+        raise Refusal("a masked array would lose its mask. Save its .data and .mask")
+    return np.asarray(array)
+
+
+def _identity(array: NDArray) -> Hashable:
+    return array.ctypes.data, array.shape, array.strides
+
+
+def _swapped(array: NDArray, dtype: DType, block: Block) -> NDArray:
+    return array[(*block, ...)].astype(dtype, order="C")  # type: ignore[arg-type]
+
+
+class NumpyArrays(Framework):
+    name = "numpy"
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def export(self, array: NDArray) -> Array:
+        if type(array) is not np.ndarray:
+            array = _plain(array)
+        name, dtype = stored_dtype(array.dtype)
+        if dtype == array.dtype:
+            return Array(self.name, name, dtype.itemsize, array)
+        swap = functools.partial(_swapped, array, dtype)
+        fetch = fetch_by_blocks(array.shape, dtype.itemsize, swap)
+        memory = Memory(array.ctypes.data, array.shape, array.strides, array, fetch)
+        return Array(self.name, name, dtype.itemsize, memory)
+
+    def describe(self, array: NDArray) -> tuple[str, Shape]:
+        return stored_dtype(array.dtype)[0], array.shape
+
+    def destination(self, array: NDArray) -> Direct | Staged | None:
+        array = _plain(array)
+        if not array.flags.writeable:
+            return None
+        check_no_repeats(array.shape, array.strides)
+        if stored_dtype(array.dtype)[1] == array.dtype:
+            return Direct(array, _identity(array))
+        return Staged(array.__setitem__, _identity(array))
+
+    def carrier(self, dtype: str, item_size: int) -> DType:
+        return _dtypes.to_numpy(dtype, item_size)
+
+    def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> NDArray:
+        return data
+
+    def copy(self, array: NDArray) -> NDArray:
+        return array.copy()
+
+
+FRAMEWORK = NumpyArrays()

@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _dtypes
+from .._errors import Refusal
+from .._memory import DType, Memory, NDArray, Shape
+from .._text import type_name
+from .._tree.encoding import Array, Symbol
+from . import torch_staging
+from .base import Direct, Framework, Staged, TensorInfo
+from .numpy_arrays import check_no_repeats
+
+_DTYPES = {str(each)[6:]: each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items() if _dtypes.is_named(name)}
+# torch.from_numpy takes these in every release; the rest are viewed from a type of the same size.
+_UNSIGNED = ("uint16", "uint32", "uint64")
+_SHARED = {name for name in _DTYPES if _dtypes.is_standard(name) and name not in _UNSIGNED}
+
+
+@functools.lru_cache(maxsize=None)
+def _check_class(kind: Any) -> None:
+    if "Uninitialized" in kind.__name__:
+        raise Refusal("it belongs to a lazy module that has not run yet. Call the module once")
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Refusal(
+            f"a {kind.__name__} keeps its data elsewhere, perhaps in other processes. "
+            "Pass a plain tensor, such as its .full_tensor() or .dequantize()"
+        )
+
+
+def _dtype_name(tensor: Any) -> str:
+    """Also refuses every tensor that is not plain strided data."""
+    if type(tensor) is not torch.Tensor:
+        _check_class(type(tensor))
+    if tensor.is_nested:
+        raise Refusal("it is a nested tensor. Save the list that its .unbind() gives")
+    if tensor.layout is not torch.strided:
+        raise Refusal(
+            f"its layout is {tensor.layout}. Save its .to_dense(), or its indices and values"
+        )
+    if tensor.is_meta:
+        raise Refusal("it is on the meta device, and has no data. Materialise it first")
+    name = _NAMES.get(tensor.dtype)
+    if name is None:
+        raise Refusal(
+            f"{tensor.dtype} is not stored. Save its .dequantize(), or its .int_repr() and scale"
+        )
+    return name
+
+
+def _address(tensor: Any) -> int:
+    address = tensor.data_ptr()
+    if address in (0, tensor.storage_offset() * tensor.element_size()) and tensor.numel():
+        raise Refusal(
+            f"the storage of this {type_name(tensor)} has been freed. Materialise it first"
+        )
+    return address
+
+
+def _is_in_host_memory(tensor: Any) -> bool:
+    return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _mark_changed(tensor: Any) -> None:
+    # As any in-place operation would, so that autograd refuses a stale backward pass.
+    if hasattr(torch.autograd.graph, "increment_version") and not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+class TorchArrays(Framework):
+    name = "torch"
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def export(self, array: Any) -> Array:
+        dtype = _dtype_name(array)
+        # By address: .numpy() would mark the user's storage as never to be resized again.
+        tensor = array.detach()
+        if _is_in_host_memory(tensor):
+            memory = Memory(_address(tensor), tensor.shape, tensor.stride(), tensor)
+        else:
+            memory = torch_staging.source(tensor)
+        return Array(self.name, dtype, tensor.element_size(), memory)
+
+    def describe(self, array: Any) -> tuple[str, Shape]:
+        return _dtype_name(array), tuple(array.shape)
+
+    def destination(self, array: Any) -> Direct | Staged:
+        tensor = array.detach()
+        check_no_repeats(tensor.shape, tensor.stride())
+        if not _is_in_host_memory(tensor):
+            return torch_staging.destination(tensor)
+        memory = Memory(_address(tensor), tensor.shape, tensor.stride(), tensor)
+        return Direct(memory, memory[:3], functools.partial(_mark_changed, tensor))
+
+    def carrier(self, dtype: str, item_size: int) -> DType:
+        if dtype not in _DTYPES or not _dtypes.is_named(dtype):
+            raise Refusal(f"PyTorch {torch.__version__} has no dtype {dtype}")
+        return np.dtype(dtype if dtype in _SHARED else f"i{item_size}")
+
+    def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> Any:
+        tensor = torch.from_numpy(data)
+        return tensor if dtype in _SHARED else tensor.view(_DTYPES[dtype])
+
+    def allocate(self, info: TensorInfo, device: Any, like: Any) -> Any:
+        device = device if like is None else like.device
+        if device is None or torch.device(device).type == "cpu":
+            return None
+        return torch.empty(info.shape, dtype=_DTYPES[info.dtype], device=device)
+
+    def copy(self, array: Any) -> Any:
+        return array.detach().clone()
+
+    def to_symbol(self, value: Any) -> Symbol | None:
+        if isinstance(value, torch.Size):
+            return Symbol(self.name, "Size", list(value))
+        if isinstance(value, (torch.dtype, torch.device)):
+            return Symbol(self.name, type(value).__name__, str(value).replace("torch.", ""))
+        return None
+
+    def from_symbol(self, symbol: Symbol) -> Any:
+        makers = {"Size": torch.Size, "device": torch.device, "dtype": _DTYPES.__getitem__}
+        try:
+            return makers[symbol.kind](symbol.plain)
+        except (KeyError, TypeError, RuntimeError):
+            raise Refusal(f"PyTorch {torch.__version__} has no such {symbol.kind}") from None
+
+
+FRAMEWORK = TorchArrays()

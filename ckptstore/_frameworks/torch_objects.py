@@ -1,0 +1,214 @@
+"""PyTorch's stateful objects."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from typing import Any, Callable, Mapping
+
+import torch
+
+from .._errors import Refusal
+from .._text import tensor_text
+from .base import Accessors, Stateful, TensorInfo, Whole
+
+_PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+# State that the optimizers in torch.optim keep for each element of a parameter.
+_PER_ELEMENT = frozenset(
+    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"}
+    | {"grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"}
+)
+# Settings that tell one algorithm from another, and that no release has added or dropped.
+_ALGORITHM_SETTINGS = frozenset({"betas", "nesterov", "centered", "rho", "etas", "lr_decay", "t0"})
+
+
+def _wraps(module: Any, child: str) -> bool:
+    return child == "_orig_mod" or (child == "module" and isinstance(module, _PARALLEL_WRAPPERS))
+
+
+def _plain_key(module: Any, key: str) -> str:
+    """A key without the parts that torch.compile and DistributedDataParallel add, at any depth."""
+    if "_orig_mod" not in key and "module" not in key:
+        return key
+    kept = []
+    for part in key.split("."):
+        if not _wraps(module, part):
+            kept.append(part)
+        module = getattr(module, "_modules", {}).get(part)
+    return ".".join(kept)
+
+
+class Module(Stateful):
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._own: Any = None
+
+    def state(self) -> Any:
+        self._own = self._module.state_dict()
+        state: Any = collections.OrderedDict(self._with_plain_keys(self._own))
+        if len(state) != len(self._own):
+            raise Refusal(
+                "two of its keys differ only by a wrapper's prefix. Pass its state_dict()"
+            )
+        if hasattr(self._own, "_metadata"):
+            state._metadata = self._with_plain_keys(self._own._metadata)
+        return state
+
+    def _with_plain_keys(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
+        return {_plain_key(self._module, key): value for key, value in mapping.items()}
+
+    def template(self, stored: Callable[[], Any]) -> Any:
+        state = self.state()
+        for key, value in state.items():
+            if torch.nn.parameter.is_lazy(value):
+                state[key] = Whole(value, "torch")
+            elif key.rpartition(".")[2] == "_extra_state":
+                state[key] = Whole(value)
+        return state
+
+    def load(self, state: Any) -> None:
+        # The tensors are already filled. This runs the module's hooks, and reaches any of its
+        # tensors of which state_dict gave only a copy.
+        for key, value in zip(list(self._own), state.values()):
+            self._own[key] = value
+        self._module.load_state_dict(self._own)
+
+
+class Optimizer(Stateful):
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def state(self) -> Any:
+        return self._optimizer.state_dict()
+
+    def _parameters(self, stored_groups: Any) -> dict[Any, Any]:
+        """The live parameters, by the keys that they have in a stored state."""
+        groups = self._optimizer.param_groups
+        stored_sizes = [len(group["params"]) for group in stored_groups]
+        sizes = [len(group["params"]) for group in groups]
+        if stored_sizes != sizes:
+            raise Refusal(
+                f"the checkpoint has parameter groups of {stored_sizes}, the target {sizes}"
+            )
+        parameters: dict[Any, Any] = {}
+        for stored, live in zip(stored_groups, groups):
+            differing = sorted(_ALGORITHM_SETTINGS & (set(stored) ^ set(live)))
+            if differing:
+                raise Refusal(f"it is another kind of optimizer: only one of them has {differing}")
+            parameters.update(zip(stored["params"], live["params"]))
+        return parameters
+
+    def _slot(self, parameter: Any, key: Any, name: Any, stored: Any) -> Any:
+        if not isinstance(stored, TensorInfo):
+            return Whole(framework="torch")
+        built_in = type(self._optimizer).__module__.startswith("torch.optim")
+        if built_in and name in _PER_ELEMENT and stored.shape != tuple(parameter.shape):
+            raise Refusal(
+                f"the checkpoint's {name} of parameter {key} is "
+                f"{tensor_text(stored.dtype, stored.shape)}, for a shape of {list(parameter.shape)}"
+            )
+        live = self._optimizer.state.get(parameter, {}).get(name)
+        fits = (
+            torch.is_tensor(live)
+            and tuple(live.shape) == stored.shape
+            and str(live.dtype) == f"torch.{stored.dtype}"
+        )
+        if fits:
+            return live
+        return Whole(parameter if stored.shape else None, "torch")  # step counts stay on the host
+
+    def template(self, stored: Callable[[], Any]) -> Any:
+        # It follows the checkpoint, since a new optimizer has no state to go by.
+        state = stored()
+        template: dict[Any, Any] = {}
+        try:
+            parameters = self._parameters(state["param_groups"])
+            template.update(dict.fromkeys(state, Whole(framework="torch")))
+            template["state"] = {
+                key: {name: self._slot(parameters[key], key, name, slots[name]) for name in slots}
+                if key in parameters and isinstance(slots, dict)
+                else Whole(framework="torch")
+                for key, slots in state["state"].items()
+            }
+        except (TypeError, LookupError, AttributeError):
+            raise Refusal("the checkpoint holds no optimizer's state there") from None
+        return template
+
+    def load(self, state: Any) -> None:
+        self._optimizer.load_state_dict(state)
+        # load_state_dict casts to each parameter's dtype, which would round float32 moments of
+        # bfloat16 weights.
+        for key, parameter in self._parameters(state["param_groups"]).items():
+            live = self._optimizer.state.get(parameter, {})
+            for name, value in live.items():
+                stored = state["state"].get(key, {}).get(name)
+                if (
+                    torch.is_tensor(value)
+                    and torch.is_tensor(stored)
+                    and value.dtype != stored.dtype
+                ):
+                    live[name] = stored.to(value.device)
+
+
+class Scheduler(Accessors):
+    """Its load_state_dict takes any dict at all, so its settings are matched by name."""
+
+    def template(self, stored: Callable[[], Any]) -> Any:
+        def is_setting(key: Any) -> bool:
+            return not str(key).startswith("_") and key != "verbose"  # others vary by release
+
+        found = stored()
+        if not isinstance(found, dict):
+            raise Refusal("the checkpoint holds no scheduler's state there")
+        live = self.state()
+        absent = [key for key in live if is_setting(key) and key not in found]
+        if absent:
+            raise Refusal(f"it is another kind of scheduler: the checkpoint has no {absent}")
+        return Whole(like=live)
+
+
+class StatefulLoader(Stateful):
+    """torchdata's loader draws a seed from the global generator whenever it makes an iterator.
+
+    An unbroken run makes none in the middle of an epoch, so those draws are undone.
+    """
+
+    may_refuse = True
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def state(self) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            return self._loader.state_dict()
+
+    def template(self, stored: Callable[[], Any]) -> Any:
+        return Whole()
+
+    def load(self, state: Any) -> None:
+        self._loader.load_state_dict(state)
+        self.state()  # makes the iterator now, and not at the loop's first batch
+
+    def prepare_undo(self, copy: Callable[[Any], Any]) -> Callable[[], None]:
+        before = copy(self.state())
+        return lambda: self._loader.load_state_dict(before)
+
+
+def _keeps_the_usual_state(optimizer: Any) -> bool:
+    usual = torch.optim.Optimizer.state_dict
+    return getattr(optimizer.state_dict, "__func__", None) is usual
+
+
+def stateful(value: Any) -> Stateful | None:
+    if isinstance(value, torch.nn.Module):
+        return Module(value)
+    if isinstance(value, torch.optim.Optimizer) and _keeps_the_usual_state(value):
+        return Optimizer(value)
+    if type(value).__module__ == "torch.optim.lr_scheduler":
+        return Scheduler(value.state_dict, value.load_state_dict)
+    if isinstance(value, torch.Generator):
+        return Accessors(value.get_state, value.set_state)
+    loaders = sys.modules.get("torchdata.stateful_dataloader")
+    if loaders and isinstance(value, loaders.StatefulDataLoader):
+        return StatefulLoader(value)
+    return None

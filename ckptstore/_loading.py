@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import fnmatch
+import re
+from typing import Any, Iterable
+
+from . import _frameworks
+from ._arguments import PathLike
+from ._errors import MismatchError
+from ._progress import Progress, ProgressSetting
+from ._reader import Reader
+from ._text import printable
+from ._transfer import NewArrays, make_symbol
+from ._tree import nodes
+from ._tree.encoding import Symbol
+
+
+def _selected(reader: Reader, tree: nodes.Node, select: str | Iterable[str]) -> nodes.Node:
+    patterns = [select] if isinstance(select, str) else list(select)
+    # A name stands for itself too, even if it holds a glob's brackets.
+    matchers = [re.compile(f"{fnmatch.translate(p)}|{re.escape(p)}").fullmatch for p in patterns]
+    names = [name for name, _ in nodes.walk(tree) if name]
+    idle = [p for p, matches in zip(patterns, matchers) if not any(map(matches, names))]
+    kept = nodes.prune(tree, lambda name: bool(name) and any(each(name) for each in matchers))
+    if idle or kept is None:
+        raise MismatchError(
+            printable(f"select={idle!r} matches nothing in {reader.path}. ")
+            + "Names are paths such as 'model/fc.weight'; `ckptstore inspect` lists them"
+        )
+    return kept
+
+
+def load(
+    path: PathLike,
+    *,
+    framework: str | None = None,
+    select: str | Iterable[str] | None = None,
+    device: Any = None,
+    threads: int | None = None,
+    progress: ProgressSetting = None,
+) -> Any:
+    """Reads and verifies a checkpoint, and returns its state.
+
+    Args:
+        framework: "numpy", "torch", "jax" or "tensorflow". By default, each array comes back as
+            the kind that it was saved from.
+        select: Globs over names, such as "model/*". The rest of the state is left out, unread.
+        device: Where to put PyTorch, JAX and TensorFlow arrays, such as "cuda:0".
+        threads: How many threads read.
+        progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
+    """
+    if framework is not None and framework not in _frameworks.NAMES:
+        raise ValueError(f"framework must be one of {_frameworks.NAMES}, not {framework!r}")
+    if framework == "numpy" and device is not None and str(device) != "cpu":
+        raise ValueError(f"NumPy arrays cannot be put on device {device!r}")
+
+    with Reader(path, threads) as reader:
+        tree = reader.tree()
+        if select is not None:
+            tree = _selected(reader, tree, select)
+        arrays = NewArrays(reader, device)
+        keys = iter([arrays.order(node, framework) for node in nodes.tensors_in(tree)])
+        with Progress("Loading", progress, arrays.size()) as shown:
+            arrays.make(shown)
+
+        def make_leaf(leaf: Symbol | nodes.TensorNode) -> Any:
+            if isinstance(leaf, Symbol):
+                return make_symbol(reader, leaf, framework)
+            return arrays[next(keys)]
+
+        return nodes.build(tree, make_leaf)

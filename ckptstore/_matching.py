@@ -1,0 +1,235 @@
+"""Pairing the target of a restore with a stored tree, by name. Nothing is changed here."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Hashable, Mapping, NamedTuple
+
+from . import _frameworks
+from ._errors import Refusal, UnsupportedStateError
+from ._frameworks.base import Framework, Stateful, TensorInfo, Whole
+from ._reader import Reader
+from ._text import quoted, tensor_text
+from ._transfer import Fill, NewArrays, make_symbol
+from ._tree import containers, nodes, values
+from ._tree.containers import Container
+from ._tree.encoding import Symbol, check_depth
+from ._tree.names import child_names
+from ._tree.nodes import Branch, Node, TensorNode, Value
+
+# Gives a part of the restored state, once the new arrays have been read.
+Result = Callable[[], Any]
+
+
+class Load(NamedTuple):
+    name: str
+    stateful: Stateful
+    state: Result
+
+
+def _renamed(name: str, rename: Mapping[str, str], used: set[str]) -> str:
+    """Applies the longest rule that is the name, or a prefix of it up to a "/" or "."."""
+    for old in sorted(rename, key=len, reverse=True):
+        rest = name[len(old) :]
+        if name.startswith(old) and (old[-1:] in ("", "/", ".") or rest[:1] in ("", "/", ".")):
+            used.add(old)
+            return rename[old] + rest if rename[old] else rest.lstrip("/.")
+    return name
+
+
+def _holds_only_values(value: Any, depth: int) -> bool:
+    check_depth(depth)
+    container = containers.take_apart(value)
+    if container is None:
+        return values.encoder_of(value) is not None
+    return container.kind != "namedtuple" and all(
+        _holds_only_values(child, depth + 1) for child in container.children
+    )
+
+
+def _arrays_in(state: Any, name: str) -> dict[str, Any]:
+    container = containers.take_apart(state)
+    if container is None:
+        return {name: state} if _frameworks.of_array(state) else {}
+    found = {}
+    names = child_names(name, container.keys, len(container.children))
+    for child_name, child in zip(names, container.children):
+        found.update(_arrays_in(child, child_name))
+    return found
+
+
+class Match:
+    """What a restore has to do, and what stands in its way."""
+
+    def __init__(self, reader: Reader, target: Any, rename: Mapping[str, str]) -> None:
+        self._reader = reader
+        self.new_arrays = NewArrays(reader)
+        self.loads: list[Load] = []
+        self.missing: list[str] = []
+        self.mismatched: dict[str, str] = {}
+        self.idle_rules: list[str] = []
+        self._fills: dict[Hashable, tuple[str, Fill]] = {}
+        self._used: set[int] = set()
+
+        stored = list(nodes.walk(reader.tree()))
+        self._stored = self._by_new_name(stored, rename) if rename else dict(stored)
+        self.result = self._match(target, "", 0)
+        self.unused = [
+            name
+            for name, node in stored
+            if not isinstance(node, Branch) and id(node) not in self._used
+        ]
+        self.fills = [fill for _, fill in self._fills.values()]
+
+    def _by_new_name(
+        self, stored: list[tuple[str, Node]], rename: Mapping[str, str]
+    ) -> dict[str, Node]:
+        used: set[str] = set()
+        by_name: dict[str, Node] = {}
+        # Renamed ones go last, and so displace what had their name.
+        renamed = [(_renamed(name, rename, used), name, node) for name, node in stored]
+        moved: dict[str, str] = {}
+        for new, old, node in sorted(renamed, key=lambda each: each[0] != each[1]):
+            if new != old and not isinstance(node, Branch) and moved.setdefault(new, old) != old:
+                both = f"{quoted(moved[new])} and {quoted(old)}"
+                raise ValueError(f"rename gives both {both} the name {quoted(new)}")
+            by_name[new] = node
+        self.idle_rules = [old for old in rename if old not in used]
+        return by_name
+
+    def _match(self, target: Any, name: str, depth: int) -> Result:
+        try:
+            check_depth(depth)
+            if isinstance(target, Whole):
+                return self._take_whole(target, name)
+            if values.encoder_of(target):
+                return self._match_value(target, name)
+            found = containers.take_apart(target) or _frameworks.classify(target)
+            if isinstance(found, Framework):
+                return self._match_array(target, found, name)
+            if isinstance(found, Stateful):
+                return self._match_stateful(target, found, name, depth + 1)
+            if isinstance(found, Symbol):
+                return self._match_value(target, name)
+            return self._match_container(target, found, name, depth + 1)
+        except Refusal as cause:
+            raise UnsupportedStateError(f"cannot restore into {quoted(name)}: {cause}") from None
+
+    def _use(self, node: Node) -> None:
+        self._used.add(id(node))
+        if isinstance(node, Branch):
+            for child in node.children:
+                self._use(child)
+
+    def _keep(self, target: Any, name: str, cause: str | None = None) -> Result:
+        """Leaves a part of the target as it is, and notes why."""
+        node = self._stored.get(name)
+        if node is None:
+            self.missing.append(name)
+        else:
+            self._use(node)
+            self.mismatched[name] = cause or f"the checkpoint has {self._describe(node)}"
+        return lambda: target
+
+    def _describe(self, node: Node) -> str:
+        if isinstance(node, TensorNode):
+            info = self._reader.info_of(node)
+            return tensor_text(info.dtype, info.shape)
+        return f"a {type(node.value).__name__ if isinstance(node, Value) else node.kind}"
+
+    def _take_whole(self, whole: Whole, name: str) -> Result:
+        node = self._stored.get(name)
+        if node is None:
+            return self._keep(whole.like, name)
+        self._use(node)
+        likes = _arrays_in(whole.like, name)
+        keys = {}
+        for child_name, child in nodes.walk(node, name):
+            if isinstance(child, TensorNode):
+                like = likes.get(child_name)
+                owner = None if like is None else _frameworks.of_array(like)
+                framework = owner.name if owner else whole.framework
+                keys[id(child)] = self.new_arrays.order(child, framework, like)
+
+        def make_leaf(leaf: Symbol | TensorNode) -> Any:
+            if isinstance(leaf, Symbol):
+                return make_symbol(self._reader, leaf, None)
+            return self.new_arrays[keys[id(leaf)]]
+
+        return lambda: nodes.build(node, make_leaf)
+
+    def _has_only_small_leaves(self, node: Node) -> bool:
+        """Numbers often turn into 0-d arrays during training, as a step count or a loss does."""
+        return all(
+            tensor.framework in nodes.BYTES_KINDS or not self._reader.info_of(tensor).shape
+            for tensor in nodes.tensors_in(node)
+        )
+
+    def _match_value(self, target: Any, name: str) -> Result:
+        node = self._stored.get(name)
+        if node is not None and (target is None or self._has_only_small_leaves(node)):
+            return self._take_whole(Whole(), name)
+        return self._keep(target, name, self._versus(node, f"a {type(target).__name__}"))
+
+    def _versus(self, node: Node | None, wanted: str) -> str | None:
+        return node and f"the checkpoint has {self._describe(node)}, the target {wanted}"
+
+    def _match_container(self, target: Any, container: Container, name: str, depth: int) -> Result:
+        node = self._stored.get(name)
+        # A list of numbers, such as a history of losses, is one value whose length may differ.
+        is_one_value = container.keys is None or (not container.keys and container.kind != "pytree")
+        if is_one_value and node is not None and _holds_only_values(target, depth):
+            same_sort = isinstance(node, Branch) and (node.keys is None) == (container.keys is None)
+            if container.kind in containers.SETS or (
+                same_sort and self._has_only_small_leaves(node)
+            ):
+                return self._match_value(target, name)
+        if container.kind in containers.SETS:
+            return self._keep(target, name)
+        names = child_names(name, container.keys, len(container.children))
+        results = []
+        for child, child_name in zip(container.children, names):
+            results.append(self._match(child, child_name, depth))
+        return lambda: container.rebuild([result() for result in results])
+
+    def _match_stateful(self, target: Any, stateful: Stateful, name: str, depth: int) -> Result:
+        def stored() -> Any:
+            if name not in self._stored:
+                raise Refusal
+            return nodes.build(self._stored[name], self._preview)
+
+        try:
+            template = stateful.template(stored)
+        except Refusal as cause:
+            return self._keep(target, name, str(cause))
+        if isinstance(template, Whole) and name not in self._stored:
+            return self._keep(target, name)
+        self.loads.append(Load(name, stateful, self._match(template, name, depth)))
+        return lambda: target
+
+    def _preview(self, leaf: Symbol | TensorNode) -> Any:
+        return leaf.as_plain_value() if isinstance(leaf, Symbol) else self._reader.info_of(leaf)
+
+    def _match_array(self, target: Any, framework: Framework, name: str) -> Result:
+        wanted = framework.describe(target)
+        node = self._stored.get(name)
+        info = self._reader.info_of(node) if isinstance(node, TensorNode) else None
+        if not isinstance(node, TensorNode) or info is None or (info.dtype, info.shape) != wanted:
+            return self._keep(target, name, self._versus(node, tensor_text(*wanted)))
+        self._use(node)
+        destination = framework.destination(target)
+        if destination is None:
+            key = self.new_arrays.order(node, framework.name, target)
+            return lambda: self.new_arrays[key]
+        if all(info.shape):
+            entry = name, Fill(info, destination)
+            twin_name, twin = self._fills.setdefault((info.dtype, destination.identity), entry)
+            if not self._have_equal_data(twin.info, info):
+                self.mismatched[name] = (
+                    f"the target ties it to {quoted(twin_name)}, "
+                    "and the checkpoint has different values for the two"
+                )
+        return lambda: target
+
+    def _have_equal_data(self, a: TensorInfo, b: TensorInfo) -> bool:
+        pairs = zip(self._reader.blocks(a), self._reader.blocks(b))
+        return a.row == b.row or all(x.tobytes() == y.tobytes() for x, y in pairs)

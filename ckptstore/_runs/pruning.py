@@ -1,0 +1,59 @@
+"""Applying a retention policy to a store, without ever taking its last sound checkpoint."""
+
+from __future__ import annotations
+
+from typing import Container, Iterable
+
+from .. import _core
+from .._errors import CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError
+from .._verifying import verify
+from .directory import StepDirectory
+from .retention import Retention
+
+
+def readable_manifests(
+    directories: Iterable[StepDirectory], damaged: Container[str]
+) -> dict[int, _core.Manifest]:
+    """By step. `damaged` holds the attempts that are known not to load."""
+    manifests = {}
+    for directory in directories:
+        if directory.committed:
+            try:
+                manifest = directory.manifest()
+            except (CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError):
+                continue
+            if manifest["attempt"] not in damaged:
+                manifests[directory.step] = manifest
+    return manifests
+
+
+def steps_to_remove(
+    directories: list[StepDirectory],
+    retention: Retention,
+    damaged: set[str],
+    just_saved: int | None,
+) -> list[StepDirectory]:
+    """Oldest first. A step that is known not to load takes no place, and is left for a person."""
+    by_step = {directory.step: directory for directory in directories}
+    manifests = readable_manifests(directories, damaged)
+    while True:
+        kept = retention.kept({step: manifest["metrics"] for step, manifest in manifests.items()})
+        unwanted = [
+            by_step[step]
+            for step in sorted(manifests)
+            if step not in kept and step != just_saved and not by_step[step].marks
+        ]
+        if not unwanted or just_saved in manifests:
+            return unwanted
+        # With no fresh commit to rely on, the step that a run would resume from must prove sound.
+        latest = max(manifests)
+        if verify(by_step[latest].path).ok:
+            return unwanted
+        damaged.add(manifests.pop(latest)["attempt"])
+
+
+def remove_leftovers(directories: list[StepDirectory], orphans_before: int) -> None:
+    """Takes what dead saves left, and what interrupted removals left below a step."""
+    for directory in directories:
+        if directory.condition in ("unfinished", "empty", "orphaned"):
+            directory.remove_leftovers(directory.step < orphans_before and not directory.marks)

@@ -1,0 +1,104 @@
+"""Finding the newest step that loads."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import warnings
+from typing import Callable, TypeVar
+
+from .._errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+    message_of,
+)
+from .._text import printable
+from .directory import StepDirectory, StoreDirectory
+
+T = TypeVar("T")
+
+_RELISTINGS = 100
+
+
+class _Pruned(Exception):
+    """A writer removed the step after it was listed, so there is a newer one."""
+
+
+def _is_damage(error: CheckpointError) -> bool:
+    return isinstance(error, CorruptCheckpointError) or (
+        isinstance(error, StorageError) and error.errno == errno.EIO
+    )
+
+
+def _attempt_in(directory: StepDirectory) -> str | None:
+    with contextlib.suppress(CheckpointError):
+        return directory.manifest()["attempt"]
+    return None
+
+
+def _try_newest_first(
+    store: StoreDirectory, read: Callable[[str], T], damaged: set[str]
+) -> list[T]:
+    numbers = store.numbers()
+    causes: list[str] = []
+    unfinished = []
+    for directory in map(store.at, reversed(numbers)):
+        cause = f"{printable(directory.path)} has lost its manifest.json"
+        if directory.condition == "unfinished":
+            unfinished.append(f"step {directory.step}: its save has not finished")
+            continue
+        if directory.condition == "empty":
+            continue
+        if directory.committed:
+            attempt = _attempt_in(directory)
+            try:
+                result = read(directory.path)
+            except CheckpointNotFoundError as error:
+                if attempt != _attempt_in(directory) or not store.at(directory.step).committed:
+                    raise _Pruned from error
+                cause = message_of(error)
+            except CheckpointError as error:
+                if not _is_damage(error):
+                    raise
+                cause = message_of(error)
+                if attempt and isinstance(error, CorruptCheckpointError):
+                    damaged.add(attempt)
+            else:
+                _warn(f"using step {directory.step} of", store, causes + unfinished)
+                return [result]
+        causes.append(f"step {directory.step}: {cause}")
+
+    if store.numbers() != numbers:
+        raise _Pruned
+    if causes:
+        raise CorruptCheckpointError(
+            f"no step in {printable(store.root)} can be loaded. Restore one from a backup, "
+            "or move them away to start from scratch.\n  " + "\n  ".join(causes)
+        )
+    _warn("there is no checkpoint yet in", store, unfinished)
+    return []
+
+
+def _warn(outcome: str, store: StoreDirectory, causes: list[str]) -> None:
+    if causes:
+        message = f"{outcome} {printable(store.root)}; skipped:\n  " + "\n  ".join(causes)
+        warnings.warn(message, stacklevel=5)
+
+
+def from_newest_sound(
+    store: StoreDirectory, read: Callable[[str], T], damaged: set[str]
+) -> list[T]:
+    """What `read` gives for the newest step that it can read; nothing if the store is empty.
+
+    Adds the attempts that prove damaged to `damaged`.
+    """
+    for _ in range(_RELISTINGS):
+        with contextlib.suppress(_Pruned):
+            return _try_newest_first(store, read, damaged)
+    raise CheckpointNotFoundError(
+        errno.ENOENT,
+        f"the steps in {printable(store.root)} are pruned faster than they can be read. "
+        "Raise the writer's keep_last",
+    )

@@ -1,0 +1,150 @@
+"""Runs saves one after another, on the calling thread or in the background."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+import weakref
+from typing import Any, Callable, Iterator
+
+from . import _core
+from ._errors import message_of
+from ._progress import ProgressSetting
+from ._text import printable
+from ._writer import SaveOptions, SaveResult, Writer, logger
+
+# Failed saves whose error nobody has been given yet.
+_unreported: list[PendingSave] = []
+_savers: weakref.WeakSet[Saver] = weakref.WeakSet()
+
+
+class PendingSave:
+    """A save that is running in the background. It counts only once `result` has returned."""
+
+    def __init__(self, writer: Writer, stall: float) -> None:
+        self._path = writer.options.path
+        self._process = os.getpid()
+        self._finished = threading.Event()
+        self._result: SaveResult | None = None
+        self._error: BaseException | None = None
+        # Not a daemon, even if the caller is one, so that the interpreter waits for it at exit.
+        self._thread = threading.Thread(
+            target=self._run, args=(writer, stall), name="ckptstore-save", daemon=False
+        )
+
+    def _run(self, writer: Writer, stall: float) -> None:
+        try:
+            self._result = writer.write(lambda: stall, progress=False)
+        except BaseException as error:
+            self._error = error
+            _unreported.append(self)
+            logger.error(
+                "the background save to %s failed: %s", printable(self._path), message_of(error)
+            )
+        finally:
+            self._finished.set()
+
+    def done(self) -> bool:
+        """Whether it has ended, well or badly."""
+        return self._finished.is_set()
+
+    def result(self, timeout: float | None = None) -> SaveResult:
+        """Waits for the commit, and raises if the save failed."""
+        if not self.done() and os.getpid() != self._process:
+            raise RuntimeError("this save runs in the parent process; only that can wait for it")
+        if not self._finished.wait(timeout):
+            raise TimeoutError(f"the save to {printable(self._path)} is still running")
+        if self._error is not None:
+            if self in _unreported:
+                _unreported.remove(self)
+            raise self._error
+        assert self._result is not None
+        return self._result
+
+
+class Saver:
+    """Keeps one save in flight, and the arena that it is written from."""
+
+    def __init__(self) -> None:
+        self._reset()
+        _savers.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._arena = _core.Arena()
+        self._pending: PendingSave | None = None
+
+    def _is_in_callback(self) -> bool:
+        pending = self._pending
+        return pending is not None and pending._thread is threading.current_thread()
+
+    def wait(self) -> SaveResult | None:
+        """Raises the failure of the save in flight, unless its own `result` already has."""
+        pending = self._pending
+        if pending is None or self._is_in_callback():
+            return None
+        pending._finished.wait()
+        return pending.result() if pending in _unreported else pending._result
+
+    def save(
+        self, state: Any, options: Callable[[], SaveOptions], progress: ProgressSetting
+    ) -> SaveResult:
+        """`options` is called once earlier saves have ended, since it may depend on them."""
+        called = time.perf_counter()
+        self.wait()
+        return Writer(state, options()).write(lambda: time.perf_counter() - called, progress)
+
+    def save_async(self, state: Any, options: Callable[[], SaveOptions]) -> PendingSave:
+        called = time.perf_counter()
+        with self._turn():
+            self.wait()
+            writer = Writer(state, options())
+            writer.snapshot(self._arena)
+            pending = PendingSave(writer, time.perf_counter() - called)
+            earlier, self._pending = self._pending, pending
+            try:
+                pending._thread.start()
+            except RuntimeError:  # no thread could be made
+                self._pending = earlier
+                raise
+            return pending
+
+    def release_arena(self) -> None:
+        with self._turn():
+            self._arena.release()
+            self.wait()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The sole use of the arena."""
+        if self._is_in_callback():
+            raise RuntimeError("on_commit cannot start a background save, or close its own store")
+        with self._lock:
+            if self._pending is not None:
+                self._pending._finished.wait()
+            yield
+
+
+def _forget_the_parents_saves() -> None:
+    _unreported.clear()
+    for saver in _savers:
+        saver._reset()
+
+
+def _report_at_exit() -> None:
+    for pending in _unreported:
+        error = pending._error
+        assert error is not None
+        print(f"ckptstore: the background save to {pending._path!r} failed:", file=sys.stderr)
+        traceback.print_exception(type(error), error, error.__traceback__)
+    if _unreported:
+        _core.fail_at_exit()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_saves)
+atexit.register(_report_at_exit)

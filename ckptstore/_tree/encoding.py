@@ -1,0 +1,129 @@
+"""A state to its JSON tree and its tensors."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Callable, NamedTuple, Union
+
+import numpy as np
+
+from .._errors import Refusal, UnsupportedStateError
+from .._memory import HostData
+from .._text import quoted
+from . import containers, values
+from .containers import Container
+from .names import child_names
+
+MAX_DEPTH = 200
+MAX_INLINE_BYTES = 4096
+
+
+class Array(NamedTuple):
+    framework: str
+    dtype: str
+    item_size: int
+    data: HostData
+    options: dict[str, Any] | None = None
+
+
+class Symbol(NamedTuple):
+    """A framework's small value, such as a dtype, and the plain value that stands for it."""
+
+    framework: str
+    kind: str
+    plain: Any
+
+    def as_plain_value(self) -> Any:
+        return tuple(self.plain) if isinstance(self.plain, list) else self.plain
+
+
+class Substitute(NamedTuple):
+    """What is saved in place of a stateful object."""
+
+    state: Any
+
+
+# Explains a value that is not one of Python's own, or raises Refusal.
+Explain = Callable[[Any], Union[Array, Symbol, Substitute, Container]]
+Source = Any  # (name, dtype, item size, data), as _core.Sources takes it
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise Refusal(f"it is nested over {MAX_DEPTH} levels deep, or contains itself")
+
+
+class _Encoder:
+    def __init__(self, explain: Explain) -> None:
+        self._explain = explain
+        self.sources: list[Source] = []
+
+    def encode(self, value: Any, name: str, depth: int, inline: str | None) -> Any:
+        """`inline` names the place, if it is one that cannot hold tensors."""
+        try:
+            encoder = None if type(value) is np.ndarray else values.encoder_of(value)
+            if encoder is not None:
+                if (
+                    type(value) in (bytes, bytearray)
+                    and len(value) > MAX_INLINE_BYTES
+                    and not inline
+                ):
+                    self.sources.append((name, "uint8", 1, np.frombuffer(value, np.uint8)))
+                    return ["tensor", name, type(value).__name__]
+                return encoder(value)
+            check_depth(depth)
+            found = containers.take_apart(value) or self._explain(value)
+            if isinstance(found, Array):
+                if inline:
+                    raise Refusal(f"{inline} cannot hold an array. Move it, or use .tolist()")
+                self.sources.append((name, found.dtype, found.item_size, found.data))
+                node = ["tensor", name, found.framework]
+                return [*node, found.options] if found.options else node
+            if isinstance(found, Container):
+                return self._encode_container(value, found, name, depth + 1, inline)
+            if isinstance(found, Symbol):
+                if inline and inline != "metadata":
+                    raise Refusal(f"{inline} cannot hold a {found.kind}. Use its str()")
+                return ["symbol", found.framework, found.kind, found.plain]
+            return self.encode(found.state, name, depth + 1, inline)
+        except Refusal as refusal:
+            raise UnsupportedStateError(f"cannot save {quoted(name)}: {refusal}") from None
+
+    def _encode_container(
+        self, value: Any, container: Container, name: str, depth: int, inline: str | None
+    ) -> Any:
+        kind, keys, children, _ = container
+        stored_keys = None
+        if keys is not None:
+            stored_keys = [
+                key
+                if type(key) is str and key.isascii()
+                else self.encode(key, name, depth, "a key")
+                for key in keys
+            ]
+        if kind in containers.SETS:
+            inline = "a set"
+        stored_children = []
+        for child, child_name in zip(children, child_names(name, keys, len(children))):
+            stored_children.append(self.encode(child, child_name, depth, inline))
+        node: list[Any] = [kind, stored_keys, stored_children]
+        options = containers.options_of(value, kind)
+        if options:
+            node.append(
+                {k: self.encode(v, name, depth, "an attribute") for k, v in options.items()}
+            )
+        return node
+
+
+def _to_json(node: Any) -> bytes:
+    return json.dumps(node, separators=(",", ":"), check_circular=False).encode("ascii")
+
+
+def encode_state(state: Any, explain: Explain) -> tuple[bytes, list[Source]]:
+    """The tree holds copies of all small values; the sources still point into the state."""
+    encoder = _Encoder(explain)
+    return _to_json(encoder.encode(state, "", 0, None)), encoder.sources
+
+
+def encode_metadata(metadata: Any, explain: Explain) -> bytes:
+    return _to_json(_Encoder(explain).encode(metadata, "metadata", 0, "metadata"))

@@ -1,0 +1,42 @@
+"""A value's name is its path in the state, joined with "/". The root's name is empty."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any, Sequence
+
+_SPECIAL = re.compile("[/%#\ud800-\udfff]")
+
+
+def _percent_encode(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogatepass"))
+
+
+def _key_text(key: Any) -> str:
+    if isinstance(key, (tuple, frozenset)):
+        parts = [_key_text(part) for part in key]
+        return f"({','.join(parts if isinstance(key, tuple) else sorted(parts))})"
+    if isinstance(key, int) and key.bit_length() > 64:
+        return hex(key)  # Python limits the digits of a decimal
+    return repr(key) if isinstance(key, bytes) else str(key)
+
+
+def _disambiguated(segments: list[str], suffixes: Sequence[str]) -> list[str]:
+    counts = collections.Counter(segments)
+    return [s + suffix if counts[s] > 1 else s for s, suffix in zip(segments, suffixes)]
+
+
+def _segments(keys: Sequence[Any]) -> Sequence[str]:
+    if set(map(type, keys)) == {str} and all(keys) and not _SPECIAL.search("".join(keys)):
+        return keys
+    segments = [_SPECIAL.sub(_percent_encode, _key_text(key)) or "#empty" for key in keys]
+    kinds = ["" if type(key) is str else f"#{type(key).__name__}" for key in keys]
+    return _disambiguated(_disambiguated(segments, kinds), [f"#{i}" for i in range(len(keys))])
+
+
+def child_names(parent: str, keys: Sequence[Any] | None, count: int) -> list[str]:
+    """Unique names for a container's children. A sequence has no keys."""
+    prefix = parent + "/" if parent else ""
+    segments = map(str, range(count)) if keys is None else _segments(keys)
+    return [prefix + segment for segment in segments]

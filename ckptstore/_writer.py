@@ -1,0 +1,102 @@
+"""One save, from a state to a committed checkpoint."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, Callable, Mapping
+
+from . import _core, _frameworks
+from ._arguments import thread_count, whole_number
+from ._progress import Progress, ProgressSetting
+from ._text import printable, size_text
+from ._tree.encoding import encode_metadata, encode_state
+
+DEFAULT_SHARD_SIZE = 4 << 30
+
+logger = logging.getLogger("ckptstore")
+
+
+@dataclass(frozen=True)
+class SaveResult:
+    path: str
+    step: int | None
+    metrics: dict[str, float]
+    bytes: int  # written to disk
+    stall: float  # the seconds for which the caller was held up
+    seconds: float  # spent on writing and committing
+
+    @property
+    def bandwidth(self) -> float:
+        """In bytes per second."""
+        return self.bytes / self.seconds
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    path: str
+    metadata: Mapping[Any, Any] | None
+    overwrite: bool
+    durable: bool
+    shard_size: int
+    threads: int | None
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    ranking: tuple[str, str] | None = None
+    before_writing: Callable[[], None] | None = None
+    after_commit: Callable[[SaveResult], None] | None = None
+
+
+class Writer:
+    """Making one refuses whatever cannot be saved; nothing is written until `write`."""
+
+    def __init__(self, state: Any, options: SaveOptions) -> None:
+        self.options = options
+        self._shard_size = whole_number("shard_size", options.shard_size, 1)
+        self._threads = thread_count(options.threads)
+        metadata = {} if options.metadata is None else options.metadata
+        if not isinstance(metadata, Mapping):
+            raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
+        tree, sources = encode_state(state, _frameworks.explain)
+        self._sections = {
+            "tree": tree,
+            "metadata": encode_metadata(dict(metadata), _frameworks.explain),
+        }
+        self._sources = _core.Sources(tuple(sources))
+
+    def snapshot(self, arena: _core.Arena) -> None:
+        """From here on, the state may change or go."""
+        self._sources = arena.snapshot(self._sources, self._threads)
+
+    def write(self, stall: Callable[[], float], progress: ProgressSetting) -> SaveResult:
+        options = self.options
+        if options.before_writing:
+            options.before_writing()
+        started = time.perf_counter()
+        with Progress("Saving", progress) as shown:
+            manifest = _core.save(
+                directory=os.fsencode(options.path),
+                sources=self._sources,
+                sections=self._sections,
+                step=options.step,
+                metrics=list(options.metrics.items()),
+                ranking=options.ranking,
+                overwrite=bool(options.overwrite),
+                durable=bool(options.durable),
+                shard_size=self._shard_size,
+                threads=self._threads,
+                progress=shown.whole(),
+            )
+        seconds = time.perf_counter() - started
+        size = manifest["stored_bytes"]
+        result = SaveResult(options.path, options.step, options.metrics, size, stall(), seconds)
+        logger.info(
+            "saved %s: %s in %.3f s (%s/s), stall %.3f s",
+            *(printable(result.path), size_text(size), seconds),
+            *(size_text(result.bandwidth), result.stall),
+        )
+        if options.after_commit:
+            options.after_commit(result)
+        return result
