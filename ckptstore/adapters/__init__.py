@@ -1,0 +1,1 @@
+"""What a training script imports: one module for each framework that drives saves."""
