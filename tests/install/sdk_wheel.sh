@@ -29,6 +29,8 @@ fi
 
 export PATH=$toolchain/bin:$PATH
 export CC=$toolchain/bin/x86_64-conda-linux-gnu-gcc CXX=$toolchain/bin/x86_64-conda-linux-gnu-g++
+# Python.h includes crypt.h, which conda-forge keeps outside the compiler's sysroot.
+export CPLUS_INCLUDE_PATH=$toolchain/include
 fresh=$(mktemp -d "$PWD/build/sdk-wheel.XXXXXX")
 trap 'rm -rf "$fresh"' EXIT
 python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir "$fresh" \
