@@ -197,6 +197,10 @@ class Match:
                 raise Refusal
             return nodes.build(self._stored[name], self._preview)
 
+        if stateful.save_only:
+            if name in self._stored:
+                self._use(self._stored[name])
+            return lambda: target
         try:
             template = stateful.template(stored)
         except Refusal as cause:

@@ -106,6 +106,8 @@ class Stateful(ABC):
     may_refuse = False
     # Whether others' `load` could disturb it.
     loads_last = False
+    # Whether it is only a record, which a restore neither needs nor reads.
+    save_only = False
 
     @abstractmethod
     def state(self) -> Any:
