@@ -1,10 +1,17 @@
-"""Which of poprun's instances this process is."""
+"""Runs under poprun, where every instance downloads from the device and the first one writes."""
 
 from __future__ import annotations
 
 import importlib
 import os
 from typing import Any
+
+from .. import _frameworks
+from .._errors import Refusal, UnsupportedStateError
+from .._text import quoted
+from .._tree import containers
+from .._tree.encoding import check_depth
+from .._tree.names import child_names
 
 
 def instance_index() -> int:
@@ -21,6 +28,28 @@ def instance_count() -> int:
     if popdist is not None:
         return int(popdist.getNumInstances())
     return _number_in("OMPI_COMM_WORLD_SIZE", default=1)
+
+
+def download(state: Any) -> Any:
+    """The state with each stateful object replaced by its values, so that a save needs no device.
+
+    A download is collective. Under poprun, call this on every instance and save the result on one.
+    The result shares the host's buffers, so save it before the next step.
+    """
+    return _downloaded(state, "", 0)
+
+
+def _downloaded(value: Any, name: str, depth: int) -> Any:
+    try:
+        check_depth(depth)
+        container = containers.take_apart(value)
+        if container is None:
+            stateful = _frameworks.as_stateful(value)
+            return value if stateful is None else _downloaded(stateful.state(), name, depth + 1)
+    except Refusal as cause:
+        raise UnsupportedStateError(f"cannot save {quoted(name)}: {cause}") from None
+    named = zip(container.children, child_names(name, container.keys, len(container.children)))
+    return container.rebuild([_downloaded(child, path, depth + 1) for child, path in named])
 
 
 def _launched_popdist() -> Any:

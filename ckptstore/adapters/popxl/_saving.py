@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from typing import Any
+
+from ..._arguments import PathLike, resolve_path
+from ..._frameworks.popxl_objects import Session
+from ..._saving import save
+from .._instances import download, instance_index
+from . import _task_layout
+from ._sessions import checking
+
+_LAYOUTS = ("ckptstore", "task_session")
+
+
+def save_checkpoint(session: Any, path: PathLike, *, layout: str = "ckptstore") -> None:
+    """Saves a session's variables, its session_state and its dataloader's state.
+
+    Under poprun, call it on every instance: all download, and instance 0 writes.
+
+    Args:
+        layout: "ckptstore", or "task_session" for the files that TaskSession's own loader reads.
+    """
+    if layout not in _LAYOUTS:
+        raise ValueError(f"layout must be one of {_LAYOUTS}, not {layout!r}")
+    directory = resolve_path(path)
+    with checking(session, "save"):
+        source = Session(session)
+        if layout == "ckptstore":
+            state = download(source)
+            if instance_index() == 0:
+                save(directory, state)
+        else:
+            variables = source.read()
+            if instance_index() == 0:
+                fields = source.fields.state() if source.fields else None
+                loader = source.loader.file_contents() if source.loader else None
+                _task_layout.write(directory, _task_layout.Contents(variables, fields, loader))
