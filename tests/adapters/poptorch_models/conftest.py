@@ -1,0 +1,8 @@
+import pytest
+from doubles.selection import sdk_for
+
+
+@pytest.fixture(autouse=True)
+def sdk_environment(request):
+    with sdk_for(request.node, "poptorch") as environment:
+        yield environment
