@@ -13,11 +13,12 @@ import numpy as np
 from .._errors import Refusal
 from .base import Accessors, Stateful, Whole
 
+_TENSORFLOW_RANDOM = "tensorflow.python.ops.stateful_random_ops"
+
 
 def _tensorflow_generator() -> Any:
     """None unless the program has made it: asking for it would create it."""
-    module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
-    return getattr(module, "global_generator", None)
+    return getattr(sys.modules.get(_TENSORFLOW_RANDOM), "global_generator", None)
 
 
 def _load_torch(state: dict[str, Any]) -> None:
@@ -88,6 +89,17 @@ class _GlobalGenerators(Accessors):
         return Whole(framework="numpy")
 
 
+class _TensorflowGenerator(Stateful):
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def state(self) -> Any:
+        return self._generator.state  # a variable, whose shape tells the algorithms apart
+
+    def load(self, state: Any) -> None:
+        self._generator.reset(state)
+
+
 def stateful(value: Any) -> Stateful | None:
     if isinstance(value, RandomState):
         return _GlobalGenerators(value.state_dict, value.load_state_dict)
@@ -98,4 +110,6 @@ def stateful(value: Any) -> Stateful | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return Accessors(lambda: bits.state, functools.partial(setattr, bits, "state"))
+    if isinstance(value, getattr(sys.modules.get(_TENSORFLOW_RANDOM), "Generator", ())):
+        return _TensorflowGenerator(value)
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import sys
 from typing import Any, Callable, Mapping
 
 import torch
@@ -11,8 +10,10 @@ import torch
 from .._errors import Refusal
 from .._text import tensor_text
 from .base import Accessors, Stateful, TensorInfo, Whole
+from .torch_loaders import StatefulLoader, is_stateful_loader
 
 _PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 # State that the optimizers in torch.optim keep for each element of a parameter.
 _PER_ELEMENT = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"}
@@ -150,48 +151,42 @@ class Optimizer(Stateful):
                     live[name] = stored.to(value.device)
 
 
+def without_code(state: Any) -> Any:
+    """A scheduler's state dict has all its attributes, functions too. The target keeps its own."""
+    if type(state) is dict:
+        return {key: without_code(value) for key, value in state.items() if not callable(value)}
+    return [without_code(each) for each in state] if type(state) is list else state
+
+
 class Scheduler(Accessors):
     """Its load_state_dict takes any dict at all, so its settings are matched by name."""
 
-    def template(self, stored: Callable[[], Any]) -> Any:
-        def is_setting(key: Any) -> bool:
-            return not str(key).startswith("_") and key != "verbose"  # others vary by release
+    def state(self) -> Any:
+        return without_code(super().state())
 
-        found = stored()
-        if not isinstance(found, dict):
-            raise Refusal("the checkpoint holds no scheduler's state there")
+    def template(self, stored: Callable[[], Any]) -> Any:
         live = self.state()
-        absent = [key for key in live if is_setting(key) and key not in found]
-        if absent:
-            raise Refusal(f"it is another kind of scheduler: the checkpoint has no {absent}")
+        if isinstance(live, dict):
+            _check_same_scheduler(live, stored())
         return Whole(like=live)
 
 
-class StatefulLoader(Stateful):
-    """torchdata's loader draws a seed from the global generator whenever it makes an iterator.
+def _check_same_scheduler(live: dict[Any, Any], stored: Any) -> None:
+    def is_setting(key: Any) -> bool:
+        return not str(key).startswith("_") and key != "verbose"  # others vary by release
 
-    An unbroken run makes none in the middle of an epoch, so those draws are undone.
-    """
-
-    may_refuse = True
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def state(self) -> Any:
-        with torch.random.fork_rng(devices=[]):
-            return self._loader.state_dict()
-
-    def template(self, stored: Callable[[], Any]) -> Any:
-        return Whole()
-
-    def load(self, state: Any) -> None:
-        self._loader.load_state_dict(state)
-        self.state()  # makes the iterator now, and not at the loop's first batch
-
-    def prepare_undo(self, copy: Callable[[Any], Any]) -> Callable[[], None]:
-        before = copy(self.state())
-        return lambda: self._loader.load_state_dict(before)
+    if not isinstance(stored, dict):
+        raise Refusal("the checkpoint holds no scheduler's state there")
+    absent = [key for key in live if is_setting(key) and key not in stored]
+    if absent:
+        raise Refusal(f"it is another kind of scheduler: the checkpoint has no {absent}")
+    live_parts, stored_parts = live.get("_schedulers", []), stored.get("_schedulers", [])
+    if len(live_parts) != len(stored_parts):
+        raise Refusal(
+            f"the checkpoint combines {len(stored_parts)} schedulers, the target {len(live_parts)}"
+        )
+    for live_part, stored_part in zip(live_parts, stored_parts):
+        _check_same_scheduler(live_part, stored_part)
 
 
 def _keeps_the_usual_state(optimizer: Any) -> bool:
@@ -204,11 +199,10 @@ def stateful(value: Any) -> Stateful | None:
         return Module(value)
     if isinstance(value, torch.optim.Optimizer) and _keeps_the_usual_state(value):
         return Optimizer(value)
-    if type(value).__module__ == "torch.optim.lr_scheduler":
+    if isinstance(value, _SCHEDULERS):
         return Scheduler(value.state_dict, value.load_state_dict)
     if isinstance(value, torch.Generator):
         return Accessors(value.get_state, value.set_state)
-    loaders = sys.modules.get("torchdata.stateful_dataloader")
-    if loaders and isinstance(value, loaders.StatefulDataLoader):
+    if is_stateful_loader(value):
         return StatefulLoader(value)
     return None
