@@ -268,9 +268,18 @@ def test_a_variable_that_popxl_cannot_read_is_named_and_can_still_be_restored(pa
     assert session.by_key["extra"]._host.tolist() == [1, 1, 1]
 
 
+class StateDictLoader(FileLoader):
+    state_dict, load_state_dict = StateLoader.get_state, StateLoader.set_state
+
+
 @pytest.mark.ipu
 @pytest.mark.parametrize(
-    "loader, stored", [(StateLoader, {"position": 5}), (FileLoader, b'{"position": 5}')]
+    "loader, stored",
+    [
+        (StateLoader, {"position": 5}),
+        (StateDictLoader, {"position": 5}),
+        (FileLoader, b'{"position": 5}'),
+    ],
 )
 def test_the_dataloader_and_session_state_resume(path, loader, stored):
     saved, session = trained(), make_session()
