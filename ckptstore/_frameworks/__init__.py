@@ -19,6 +19,8 @@ NAMES = ("numpy", "torch", "jax", "tensorflow")
 # Modules with a function `stateful(value)`, each tried once its package has been imported.
 _OBJECT_MODULES = (
     ("numpy", "random_objects"),
+    ("popxl.session", "popxl_objects"),
+    ("poptorch.optim", "poptorch_objects"),  # before torch, whose classes it extends
     ("torch", "torch_objects"),
     ("flax.nnx", "nnx_objects"),
 )
