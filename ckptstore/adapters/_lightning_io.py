@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+from lightning.pytorch import plugins
+
+from .._arguments import PathLike
+from .._loading import load
+from . import _lightning_files as files
+from ._lightning_values import from_state, to_state
+
+
+def _device(map_location: Any) -> Any:
+    """No device is stored, so a dict or a function is asked where a CPU tensor should go."""
+    if isinstance(map_location, dict):
+        return map_location.get("cpu")
+    if callable(map_location):
+        return getattr(map_location(torch.UntypedStorage(0), "cpu"), "device", None)
+    return map_location
+
+
+class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
+    """Makes a Trainer write ckptstore checkpoints: `Trainer(plugins=[CheckpointIO()])`.
+
+    Each is a directory under the name that Lightning chose. Files from `torch.save` still load.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._newest: str | None = None
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("ckptstore's CheckpointIO takes no storage_options. Leave them out")
+        located = files.locate(path)
+        files.write(located, to_state(checkpoint))
+        self._newest = located
+
+    def load_checkpoint(
+        self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """`weights_only` matters only for files from `torch.save`: a directory holds no code."""
+        if os.path.isdir(os.path.expanduser(path)):
+            return from_state(load(path, device=_device(map_location), progress=False))
+        # Older releases of Lightning have no weights_only, and each has its own defaults.
+        options = {"map_location": map_location, "weights_only": weights_only}
+        given = {name: value for name, value in options.items() if value is not None}
+        return plugins.TorchCheckpointIO().load_checkpoint(path, **given)
+
+    def remove_checkpoint(self, path: PathLike) -> None:
+        located = files.locate(path)
+        if not os.path.lexists(located):
+            return
+        if self._newest not in (None, located) and os.path.exists(self._newest):
+            files.hand_over_last_links(located, self._newest)
+        files.remove(located)
