@@ -19,6 +19,8 @@ NAMES = ("numpy", "torch", "jax", "tensorflow")
 # Modules with a function `stateful(value)`, each tried once its package has been imported.
 _OBJECT_MODULES = (
     ("numpy", "random_objects"),
+    ("keras", "keras_objects"),  # before torch: on that back end, a layer is also a Module
+    ("tf_keras", "keras_objects"),
     ("popxl.session", "popxl_objects"),
     ("poptorch.optim", "poptorch_objects"),  # before torch, whose classes it extends
     ("torch", "torch_objects"),

@@ -1,0 +1,55 @@
+"""Telling Keras's objects apart without importing Keras: a process may hold several of them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+_PACKAGES = ("keras.", "tf_keras.", "tensorflow.python.keras.")
+
+
+@functools.lru_cache(maxsize=1024)
+def ancestry(kind: type) -> frozenset[str]:
+    """The names of the Keras classes among a class and its bases."""
+    return frozenset(
+        each.__name__ for each in kind.__mro__ if str(each.__module__).startswith(_PACKAGES)
+    )
+
+
+def is_a(value: Any, *class_names: str) -> bool:
+    kind: type = type(value)
+    return not ancestry(kind).isdisjoint(class_names)
+
+
+def is_keras_3(kind: type) -> bool:
+    """For the class of a layer, a metric or an optimizer."""
+    return "KerasSaveable" in ancestry(kind)
+
+
+def is_optimizer(value: Any) -> bool:
+    return is_a(value, "BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "BaseLossScaleOptimizer")
+
+
+def is_keras_3_variable(value: Any) -> bool:
+    return is_a(value, "Variable", "KerasVariable")
+
+
+def is_variable(value: Any) -> bool:
+    """Keras 2 uses TensorFlow's variables."""
+    tf = sys.modules.get("tensorflow")
+    return is_keras_3_variable(value) or (tf is not None and isinstance(value, tf.Variable))
+
+
+def attributes(owner: Any) -> dict[str, Any]:
+    """What an object holds, by name, with no leading underscores."""
+    # On the PyTorch back end, torch.nn.Module keeps a layer's sublayers apart.
+    held = {**vars(owner), **vars(owner).get("_modules", {})}
+    return {name.lstrip("_"): value for name, value in held.items()}
+
+
+def sync(model: Any) -> None:
+    """During `fit` on JAX, the current values are outside the variables until this is called."""
+    method = getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None)
+    if method is not None:
+        method()
