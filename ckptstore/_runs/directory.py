@@ -71,6 +71,9 @@ class StoreDirectory:
             "Pass the directory above it, or use ckptstore.restore",
         )
 
+    def check_exists(self) -> None:
+        _core.list_directory(os.fsencode(self.root))
+
     def path_of(self, step: int) -> str:
         return os.path.join(self.root, f"step_{step:08d}")
 

@@ -17,8 +17,9 @@ from .._verifying import verify
 from .._writer import DEFAULT_SHARD_SIZE, SaveOptions, SaveResult, logger
 from . import pruning
 from .directory import PINNED, StepDirectory, StoreDirectory, tag_mark
+from .listing import best_of, recorded_ranking
 from .resuming import from_newest_sound
-from .retention import Retention, ranked
+from .retention import Retention
 
 
 def _as_floats(metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -188,14 +189,10 @@ class Store:
     def best_step(self) -> int | None:
         """By `monitor`; without one, by the metric that the latest step was saved under."""
         manifests = pruning.readable_manifests(self._directory.newest_first(), self._damaged)
-        recorded = (manifest["ranking"] for manifest in manifests.values())
-        ranking = self._ranking() or next(filter(None, recorded), None)
-        if ranking is None:
-            if manifests:
-                raise ValueError("best_step needs a Store with monitor, the metric to rank by")
-            return None
-        metrics = {step: manifest["metrics"] for step, manifest in manifests.items()}
-        return next(iter(ranked(metrics, *ranking)), None)
+        ranking = self._ranking() or recorded_ranking(manifests)
+        if ranking is None and manifests:
+            raise ValueError("best_step needs a Store with monitor, the metric to rank by")
+        return best_of(manifests, ranking)
 
     def metrics(self, step: int | str) -> dict[str, float]:
         return self._find(step).manifest()["metrics"]

@@ -1,0 +1,29 @@
+"""The `ckptstore` command. Exit status: 0 fine, 1 a finding or a failure, 2 a wrong call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from .. import __version__
+from .._errors import CheckpointError, message_of
+from . import bench, diff, inspect, ls, prune, verify
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CheckpointError as error:
+            raise click.ClickException(message_of(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ckptstore")
+def main() -> None:
+    """Look at, check, compare and prune checkpoints."""
+
+
+for _module in (inspect, verify, diff, ls, prune, bench):
+    main.add_command(_module.command)

@@ -1,0 +1,119 @@
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import click
+
+from .._comparing import value_text
+from .._reader import Reader, size_of
+from .._text import size_text
+from .._tree import nodes
+from .._tree.encoding import Symbol
+from .common import (
+    LOCATION,
+    counted,
+    json_option,
+    metrics_text,
+    print_json,
+    print_lines,
+    table,
+    time_text,
+)
+
+
+def _describe_leaves(reader: Reader, tree: nodes.Node) -> dict[str, dict[str, Any]]:
+    leaves: dict[str, dict[str, Any]] = {}
+    first_names: dict[int, str] = {}
+    for name, node in nodes.walk(tree):
+        if isinstance(node, nodes.TensorNode):
+            info = reader.info_of(node)
+            first = first_names.setdefault(info.row, name)
+            leaves[name] = {
+                "dtype": info.dtype,
+                "shape": list(info.shape),
+                "bytes": size_of(info),
+                "framework": node.framework,
+                "tied_to": None if first == name else first,
+            }
+        elif not isinstance(node, nodes.Branch):
+            value = node.as_plain_value() if isinstance(node, Symbol) else node.value
+            leaves[name] = {"value": value}
+    return leaves
+
+
+def _as_json(value: Any) -> Any:
+    """What JSON has no form for becomes text."""
+    if isinstance(value, dict):
+        return {k if type(k) is str else value_text(k): _as_json(v) for k, v in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_as_json(child) for child in value]
+    is_number = type(value) in (bool, float) or (type(value) is int and value.bit_length() <= 64)
+    return value if is_number or value is None or type(value) is str else value_text(value)
+
+
+def _stored_size(leaf: dict[str, Any]) -> int:
+    return leaf.get("bytes", 0) if leaf.get("tied_to") is None else 0
+
+
+def _rows(
+    node: nodes.Node, name: str, label: str, indent: str, depth: float, leaves: dict[str, Any]
+) -> Iterator[list[str]]:
+    """Each has a label, a dtype, a shape or a value, and a size."""
+    if not isinstance(node, nodes.Branch):
+        leaf = leaves[name]
+        if "value" in leaf:
+            yield [f"{label} = {value_text(leaf['value'])}", "", "", ""]
+        else:
+            tie = leaf["tied_to"]
+            size = size_text(leaf["bytes"]) if tie is None else f"tied to {tie}"
+            yield [label, leaf["dtype"], str(leaf["shape"]), size]
+        return
+    below = (leaves.get(each, {}) for each, _ in nodes.walk(node, name))
+    total = sum(map(_stored_size, below))
+    note = "" if node.children else f" (empty {node.kind})"
+    yield [label + note, "", "", size_text(total) if total else ""]
+    children = list(nodes.named_children(node, name)) if depth > 0 else []
+    for position, (child_name, child) in enumerate(children, 1):
+        fork, rail = ("└── ", "    ") if position == len(children) else ("├── ", "│   ")
+        child_label = indent + fork + child_name.rpartition("/")[2]
+        yield from _rows(child, child_name, child_label, indent + rail, depth - 1, leaves)
+
+
+@click.command("inspect")
+@click.argument("path", type=LOCATION)
+@click.option("--depth", type=click.IntRange(min=1), help="Show only this many levels of the tree.")
+@json_option
+def command(path: str, depth: int | None, as_json: bool) -> None:
+    """Show a checkpoint's tree, with dtypes, shapes and sizes."""
+    with Reader(path) as reader:
+        manifest, tree, metadata = reader.manifest, reader.tree(), reader.metadata()
+        leaves = _describe_leaves(reader, tree)
+    if as_json:
+        print_json(
+            {
+                "path": path,
+                "time": manifest["time"],
+                "step": manifest["step"],
+                "metrics": manifest["metrics"],
+                "bytes": manifest["stored_bytes"],
+                "shards": manifest["shards"],
+                "metadata": _as_json(metadata),
+                "tensors": {name: leaf for name, leaf in leaves.items() if "dtype" in leaf},
+                "values": _as_json(
+                    {n: leaf["value"] for n, leaf in leaves.items() if "value" in leaf}
+                ),
+            }
+        )
+        return
+    lines = [
+        path,
+        f"{counted(manifest['tensors'], 'tensor')} in {counted(manifest['shards'], 'shard')}, "
+        f"{size_text(manifest['stored_bytes'])} on disk, saved {time_text(manifest['time'])}",
+    ]
+    if manifest["step"] is not None:
+        lines.append(f"step {manifest['step']}  {metrics_text(manifest['metrics'])}")
+    lines += [f"metadata {value_text(k)}: {value_text(v)}" for k, v in metadata.items()]
+    rows = list(_rows(tree, "", "state", "", depth or float("inf"), leaves))
+    # A value may be long, and must not widen the columns of the tensors.
+    aligned = iter(table([row for row in rows if any(row[1:])]))
+    print_lines([*lines, "", *(next(aligned) if any(row[1:]) else row[0] for row in rows)])

@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from .._runs.directory import StoreDirectory
+from .._runs.listing import list_steps, ranking_for
+from .._text import size_text
+from .common import LOCATION, json_option, metrics_text, print_json, print_lines, table, time_text
+
+
+def _row(step: dict[str, Any]) -> list[str]:
+    notes = [mark for mark in ("latest", "best", "pinned") if step[mark]]
+    notes += [f"tag:{tag}" for tag in step["tags"]]
+    if step["problem"]:
+        return [str(step["step"]), "", "", "", ", ".join([*notes, step["problem"]])]
+    return [
+        str(step["step"]),
+        time_text(step["time"]),
+        size_text(step["bytes"]),
+        metrics_text(step["metrics"]),
+        ", ".join(notes),
+    ]
+
+
+@click.command("ls")
+@click.argument("root", type=LOCATION)
+@click.option("--monitor", help="The metric that decides the best step. [default: the run's own]")
+@click.option("--mode", type=click.Choice(["min", "max"]), help="Which end of it is the best.")
+@json_option
+def command(root: str, monitor: str | None, mode: str | None, as_json: bool) -> None:
+    """List the steps of a store."""
+    store = StoreDirectory(root)
+    store.check_exists()
+    store.check_is_no_checkpoint()
+    steps = list_steps(store, *ranking_for(store, monitor, mode))
+    if as_json:
+        print_json({"path": root, "steps": steps})
+    elif steps:
+        print_lines(table([["STEP", "TIME", "SIZE", "METRICS", ""], *map(_row, steps)], (0, 2)))
+    else:
+        print_lines([f"{root} has no steps"])

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+import click
+
+from .._runs.directory import StoreDirectory
+from .._runs.listing import list_steps, ranking_for
+from .._runs.store import Store
+from .common import LOCATION, counted, json_option, print_json, print_lines
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command("prune")
+@click.argument("root", type=LOCATION)
+@click.option("--keep-last", type=_COUNT, help="Keep this many of the highest steps.")
+@click.option("--keep-every", type=_COUNT, help="Keep the steps that are multiples of this.")
+@click.option("--keep-best", type=_COUNT, help="Keep this many of the best steps.")
+@click.option("--monitor", help="The metric for --keep-best. [default: the run's own]")
+@click.option("--mode", type=click.Choice(["min", "max"]), help="Which end of it is the best.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+@json_option
+def command(
+    root: str,
+    keep_last: int | None,
+    keep_every: int | None,
+    keep_best: int | None,
+    monitor: str | None,
+    mode: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Remove the steps of a store that no rule keeps.
+
+    The latest sound step stays, and so do pinned, tagged and damaged ones.
+    """
+    if not (keep_last or keep_every or keep_best):
+        raise click.UsageError("say what to keep: --keep-last, --keep-every or --keep-best")
+    directory = StoreDirectory(root)
+    directory.check_exists()
+    monitor, mode = ranking_for(directory, monitor, mode)
+    if keep_best and not any(step["best"] for step in list_steps(directory, monitor, mode)):
+        raise click.UsageError("--keep-best needs --monitor with a metric that the steps have")
+    store = Store(root, keep_last, keep_every, keep_best, monitor, mode)
+    removed = store.prune(dry_run=dry_run)
+    kept = sorted(set(store.steps()) - set(removed))
+    if as_json:
+        print_json({"path": root, "dry_run": dry_run, "removed": removed, "kept": kept})
+        return
+    verb, rest = ("would remove", "keep") if dry_run else ("removed", "kept")
+    summary = f"{verb} {counted(len(removed), 'step')}, and {rest} {len(kept):,}"
+    print_lines([*(f"{verb} step {step}" for step in removed), summary])

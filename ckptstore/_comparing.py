@@ -1,0 +1,123 @@
+"""How two checkpoints differ. Tensors are compared a block at a time."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _dtypes
+from ._arguments import PathLike
+from ._frameworks.base import TensorInfo
+from ._memory import NDArray, block_shape, blocks_of_size, element_count
+from ._progress import Progress
+from ._reader import BLOCK_SIZE, Reader, size_of
+from ._text import tensor_text
+from ._tree import nodes
+from ._tree.encoding import Symbol
+
+
+class Change(NamedTuple):
+    name: str
+    kind: str  # "shape", "dtype", "data" or "value"
+    first: str
+    second: str
+    largest: float | None = None  # absolute difference; None if it has no meaning here
+
+
+class Comparison(NamedTuple):
+    only_first: list[str]
+    only_second: list[str]
+    changes: list[Change]
+    equal: int
+
+
+def value_text(value: Any) -> str:
+    """A short form of a plain value."""
+    if isinstance(value, int) and value.bit_length() > 1000:
+        return f"<an int of {value.bit_length()} bits>"
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 60
+    return shortener.repr(value)
+
+
+def _leaves(reader: Reader) -> dict[str, Any]:
+    """Each is a TensorInfo, or a plain value in a list of its own."""
+    leaves: dict[str, Any] = {}
+    for name, node in nodes.walk(reader.tree()):
+        if isinstance(node, nodes.TensorNode):
+            leaves[name] = reader.info_of(node)
+        elif not isinstance(node, nodes.Branch):
+            leaves[name] = [node.as_plain_value() if isinstance(node, Symbol) else node.value]
+    return leaves
+
+
+def _text(leaf: Any) -> str:
+    is_tensor = isinstance(leaf, TensorInfo)
+    return tensor_text(leaf.dtype, leaf.shape) if is_tensor else value_text(leaf[0])
+
+
+def _largest_difference(a: NDArray, b: NDArray) -> float:
+    if a.dtype == b.dtype and a.dtype.kind in "iu":
+        # Floats would round away a small difference between large integers.
+        return float((np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}").max())
+    is_complex = any("complex" in each.dtype.name for each in (a, b))
+    a, b = (each.astype(np.complex128 if is_complex else np.float64) for each in (a, b))
+    with np.errstate(all="ignore"):
+        alike = (a == b) | (np.isnan(a) & np.isnan(b))
+        return float(np.where(alike, 0, np.abs(a - b)).max())
+
+
+def _compare_data(
+    name: str, readers: tuple[Reader, Reader], a: TensorInfo, b: TensorInfo, progress: Progress
+) -> Change | None:
+    numeric = all(
+        _dtypes.is_named(info.dtype) and reader.numpy_dtype(info).names is None
+        for reader, info in zip(readers, (a, b))
+    )
+    differs = a.dtype != b.dtype
+    largest = 0.0
+    for block in blocks_of_size(a.shape, max(a.item_size, b.item_size, 8), BLOCK_SIZE):
+        report = progress.part(element_count(block_shape(block)) * a.item_size)
+        x = readers[0].read_block(a, block, report=report).reshape(-1)
+        y = readers[1].read_block(b, block).reshape(-1)
+        if a.dtype != b.dtype or x.tobytes() != y.tobytes():
+            differs = True
+            if numeric and not math.isnan(largest):
+                largest = max(_largest_difference(x, y), largest)  # NaN wins, coming first
+    kind = "data" if a.dtype == b.dtype else "dtype"
+    return Change(name, kind, _text(a), _text(b), largest if numeric else None) if differs else None
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    both_nan = a != a and b != b
+    return type(a) is type(b) and bool(a == b or both_nan)
+
+
+def compare(first_path: PathLike, second_path: PathLike) -> Comparison:
+    with Reader(first_path) as first, Reader(second_path) as second:
+        ours, theirs = _leaves(first), _leaves(second)
+        shared = [name for name in ours if name in theirs]
+        total = sum(size_of(ours[name]) for name in shared if isinstance(ours[name], TensorInfo))
+        changes = []
+        with Progress("Comparing", None, total) as progress:
+            for name in shared:
+                a, b = ours[name], theirs[name]
+                change: Change | None = None
+                if not isinstance(a, TensorInfo) or not isinstance(b, TensorInfo):
+                    if type(a) is not type(b) or not _are_equal(a[0], b[0]):
+                        change = Change(name, "value", _text(a), _text(b))
+                elif a.shape != b.shape:
+                    change = Change(name, "shape", _text(a), _text(b))
+                else:
+                    change = _compare_data(name, (first, second), a, b, progress)
+                if change:
+                    changes.append(change)
+    return Comparison(
+        [name for name in ours if name not in theirs],
+        [name for name in theirs if name not in ours],
+        changes,
+        len(shared) - len(changes),
+    )
