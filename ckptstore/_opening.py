@@ -63,7 +63,9 @@ class Slicer:
         shape = self._info.shape
         parts = [_split_index(*each) for each in zip(_per_axis(index, len(shape)), shape)]
         spanned = self._reader.read_block(self._info, tuple(span for span, _ in parts))
-        taken = spanned[tuple(within for _, within in parts)]
+        # As in NumPy, only an index with no "..." can give a scalar.
+        ellipsis = [...] if ... in (index if isinstance(index, tuple) else (index,)) else []
+        taken = spanned[(*(within for _, within in parts), *ellipsis)]
         return taken.copy() if taken.size < spanned.size or not taken.flags.c_contiguous else taken
 
 

@@ -64,7 +64,7 @@ def bits_of(array):
 
         plain = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
         return plain.reshape(-1).view(torch.uint8).numpy().tobytes() if plain.numel() else b""
-    return np.asarray(array).tobytes()
+    return np.asarray(array.numpy() if hasattr(array, "numpy") else array).tobytes()
 
 
 def assert_same(found, expected):

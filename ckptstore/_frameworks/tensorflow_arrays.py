@@ -23,8 +23,13 @@ def _dtype_name(array: Any) -> str:
     return name
 
 
+def _on_host(tensor: Any) -> NDArray:
+    # Unlike .numpy(), asarray makes no copy; but it fails on a scalar of a dtype that NumPy lacks.
+    return np.asarray(tensor if len(tensor.shape) else tensor.numpy())
+
+
 def _download(tensor: Any, block: Block) -> NDArray:
-    return np.asarray(tensor[block])
+    return _on_host(tensor[block])
 
 
 def _on_device(device: Any) -> Any:
@@ -52,7 +57,7 @@ class TensorflowArrays(Framework):
         tensor = tf.convert_to_tensor(array)
         item_size = np.dtype(tensor.dtype.as_numpy_dtype).itemsize
         if "GPU" not in tensor.device:
-            return Array(self.name, name, item_size, np.asarray(tensor))
+            return Array(self.name, name, item_size, _on_host(tensor))
         shape = tuple(tensor.shape)
         fetch = fetch_by_blocks(shape, item_size, functools.partial(_download, tensor))
         return Array(self.name, name, item_size, Memory(id(array), shape, shape, array, fetch))

@@ -36,7 +36,7 @@ def _check_class(kind: Any) -> None:
 def _dtype_name(tensor: Any) -> str:
     """Also refuses every tensor that is not plain strided data."""
     if type(tensor) is not torch.Tensor:
-        _check_class(type(tensor))
+        _check_class(tensor.__class__)
     if tensor.is_nested:
         raise Refusal("it is a nested tensor. Save the list that its .unbind() gives")
     if tensor.layout is not torch.strided:

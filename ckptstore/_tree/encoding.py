@@ -71,7 +71,6 @@ class _Encoder:
                     self.sources.append((name, "uint8", 1, np.frombuffer(value, np.uint8)))
                     return ["tensor", name, type(value).__name__]
                 return encoder(value)
-            check_depth(depth)
             found = containers.take_apart(value) or self._explain(value)
             if isinstance(found, Array):
                 if inline:
@@ -79,12 +78,13 @@ class _Encoder:
                 self.sources.append((name, found.dtype, found.item_size, found.data))
                 node = ["tensor", name, found.framework]
                 return [*node, found.options] if found.options else node
-            if isinstance(found, Container):
-                return self._encode_container(value, found, name, depth + 1, inline)
             if isinstance(found, Symbol):
                 if inline and inline != "metadata":
                     raise Refusal(f"{inline} cannot hold a {found.kind}. Use its str()")
                 return ["symbol", found.framework, found.kind, found.plain]
+            check_depth(depth + 1)
+            if isinstance(found, Container):
+                return self._encode_container(value, found, name, depth + 1, inline)
             return self.encode(found.state, name, depth + 1, inline)
         except Refusal as refusal:
             raise UnsupportedStateError(f"cannot save {quoted(name)}: {refusal}") from None

@@ -50,7 +50,7 @@ def _parse_inline(stored: Any, depth: int) -> Any:
 
 
 def _parse_branch(stored: list[Any], depth: int) -> Node:
-    check_depth(depth)
+    check_depth(depth + 1)
     kind, keys, stored_children, *rest = stored
     if type(stored_children) is not list:
         raise ValueError("a container has no list of children")

@@ -1,6 +1,7 @@
 #include "engine/cleanup.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <chrono>
 #include <map>
 
@@ -67,7 +68,8 @@ void remove_leftovers(Storage& storage, const std::string& directory, Sweep scop
   try {
     sweep(storage, directory, scope, true);
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kNotFound) throw;  // otherwise someone else got there first
+    // Someone else got there first, or it never was a directory.
+    if (error.kind() != ErrorKind::kNotFound && error.os_error() != ENOTDIR) throw;
   }
   storage.remove_directory_if_empty(directory);
 }

@@ -1,0 +1,62 @@
+"""What the checkpoints in tests/golden hold. Neither they nor these values may ever change."""
+
+import collections
+import pathlib
+
+import numpy as np
+
+GOLDEN = pathlib.Path(__file__).parents[1] / "golden"
+Point = collections.namedtuple("Point", "x y")
+METADATA = {"run": "golden", 1: (2.5, b"\x00")}
+
+
+def v1_values():
+    return {
+        "plain": [None, True, -7, 0.1, "é😀", 2**70, float("inf"), float("nan"), 1 - 2j],
+        "text": ["\ud800", b"\xff", bytearray(b"a"), bytes(range(256)) * 17, range(1, 9, 3)],
+        "paths": [pathlib.Path("a/b"), pathlib.PurePosixPath("c"), pathlib.PureWindowsPath("D:/e")],
+        "scalars": (np.float32(1.5), np.uint64(2**63), np.bool_(False), np.str_("s")),
+        "containers": [
+            collections.OrderedDict(b=1, a=2),
+            collections.defaultdict(list, a=[1]),
+            collections.Counter({3: 2}),
+            collections.deque([1], maxlen=4),
+            Point(1, np.arange(2, dtype="i4")),
+            {1, 2},
+            frozenset({"f"}),
+        ],
+        "keys": {
+            k: np.full(1, i, "u1") for i, k in enumerate([0, "0", "a/b%#", "", (1, "x"), None])
+        },
+    }
+
+
+def v1_arrays():
+    codes = [
+        "?",
+        "i1",
+        "i2",
+        "i4",
+        "i8",
+        "u1",
+        "u2",
+        "u4",
+        "u8",
+        "f2",
+        "f4",
+        "f8",
+        "c8",
+        "c16",
+        "U2",
+    ]
+    tied = np.arange(5, dtype="f4")
+    return {
+        "dtypes": {code: np.arange(6).reshape(2, 3).astype(code) for code in codes},
+        "float8": np.arange(3, dtype="u1").view([("float8_143", "u1")]),
+        "record": np.array([(1, [2, 3])], [("a", "i2"), ("b", "f4", (2,))]),
+        "tied": [tied, tied],
+        "empty": np.zeros((0, 3), "f4"),
+        "scalar": np.array(7, "i8"),
+        "__metadata__": np.ones(1, "u1"),
+        "split": (np.arange(2 * 270_000) % 251).astype("u1").reshape(2, 270_000),
+    }

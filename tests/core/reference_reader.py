@@ -1,0 +1,92 @@
+"""A reader that follows docs/format.md and shares no code with the package."""
+
+import io
+import json
+
+import numpy as np
+import xxhash
+
+
+def checked(data, expected):
+    assert xxhash.xxh3_128_hexdigest(data) == expected
+    return data
+
+
+def read_manifest(directory):
+    text = (directory / "manifest.json").read_bytes().rstrip()
+    manifest = json.loads(text)
+    checked(text[: text.rindex(b',"manifest_xxh3"')], manifest["manifest_xxh3"])
+    assert (manifest["format"], manifest["version"]) == ("ckptstore", 1)
+    return manifest
+
+
+def read_sections(directory):
+    index = read_manifest(directory)["index"]
+    with open(directory / index["name"], "rb") as file:
+        return {s["name"]: checked(file.read(s["size"]), s["xxh3"]) for s in index["sections"]}
+
+
+class Stream(io.BytesIO):
+    def number(self):
+        (byte,) = self.read(1)
+        return byte if byte < 128 else byte - 128 + (self.number() << 7)
+
+    def numbers(self, count):
+        return [self.number() for _ in range(count)]
+
+    def text(self):
+        return self.read(self.number()).decode()
+
+
+def read_piece(table, rank, item_size, chunk_size, shards):
+    start, extent = table.numbers(rank), table.numbers(rank)
+    shard, offset, codec = table.numbers(3)
+    assert codec == 0
+    size = int(np.prod(extent)) * item_size
+    data = shards[shard][offset : offset + size]
+    for first in range(0, size, chunk_size):
+        checked(data[first : first + chunk_size], table.read(16).hex())
+    box = tuple(slice(low, low + length) for low, length in zip(start, extent))
+    return box, np.frombuffer(data, np.uint8).reshape(*extent, item_size)
+
+
+def read_tensors(directory):
+    """By name: the dtype's name, and the bytes with the item size as a last axis."""
+    shards = [(directory / s["name"]).read_bytes() for s in read_manifest(directory)["shards"]]
+    table = Stream(read_sections(directory)["table"])
+    chunk_size = table.number()
+    dtypes = [(table.text(), table.number()) for _ in range(table.number())]
+    offsets = np.frombuffer(table.read(4 * table.number()), "<u4").tolist()
+    first_record = table.tell()
+    names, ties, stored = [], [], {}
+    for row, offset in enumerate(offsets):
+        table.seek(first_record + offset)
+        names.append(table.text())
+        ties.append(table.number() or row + 1)
+        if ties[-1] == row + 1:
+            dtype, item_size = dtypes[table.number()]
+            shape = table.numbers(table.number())
+            stored[row] = dtype, np.zeros([*shape, item_size], np.uint8)
+            for _ in range(table.number()):
+                box, data = read_piece(table, len(shape), item_size, chunk_size, shards)
+                stored[row][1][box] = data
+    assert names == sorted(names, key=str.encode)
+    return {name: stored[tie - 1] for name, tie in zip(names, ties)}
+
+
+def read_state(directory):
+    """For trees of dicts, lists, tuples, JSON's values and NumPy's own dtypes."""
+    tensors = read_tensors(directory)
+
+    def value(node):
+        if not isinstance(node, list):
+            return node
+        if node[0] == "tensor":
+            dtype, data = tensors[node[1]]
+            return data.view(dtype).reshape(data.shape[:-1])
+        children = [value(child) for child in node[2]]
+        if node[0] == "dict":
+            return dict(zip(map(value, node[1]), children))
+        return {"list": list, "tuple": tuple}[node[0]](children)
+
+    return value(json.loads(read_sections(directory)["tree"]))

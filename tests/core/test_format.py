@@ -1,0 +1,167 @@
+"""The format as docs/format.md gives it, and false claims under valid checksums."""
+
+import json
+
+import numpy as np
+import pytest
+import reference_reader
+import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_same, contents_of, index_of
+
+import ckptstore
+
+STATE = {
+    "large": np.arange(200_000, dtype="f4").reshape(400, 500),
+    0: [np.arange(3, dtype="i1"), (np.zeros((0, 2)), np.array(1j), None)],
+    "0": "text",
+}
+STATE["tied"] = STATE["large"]
+
+
+@pytest.mark.parametrize("shard_size", [1500, 600_000, 1 << 30])
+def test_a_stranger_s_reader_agrees(path, shard_size):
+    ckptstore.save(path, STATE, shard_size=shard_size, durable=False)
+    assert_same(reference_reader.read_state(path), STATE)
+
+
+def reseal(path, edit=lambda manifest: None, **sections):
+    """Rewrites a checkpoint, with checksums that match."""
+    manifest = reference_reader.read_manifest(path)
+    sections = {**reference_reader.read_sections(path), **sections}
+    index_of(path).write_bytes(b"".join(sections.values()))
+    manifest["index"]["size"] = sum(map(len, sections.values()))
+    manifest["index"]["sections"] = [
+        {"name": name, "size": len(data), "xxh3": xxhash.xxh3_128_hexdigest(data)}
+        for name, data in sections.items()
+    ]
+    del manifest["manifest_xxh3"]
+    edit(manifest)
+    body = json.dumps(manifest, separators=(",", ":"))[:-1].encode()
+    seal = f',"manifest_xxh3":"{xxhash.xxh3_128_hexdigest(body)}"}}'
+    (path / "manifest.json").write_bytes(body + seal.encode())
+
+
+@pytest.fixture
+def saved(path):
+    ckptstore.save(path, {"w": np.arange(4)})
+    return path
+
+
+def test_unknown_members_and_sections_are_ignored(saved):
+    reseal(saved, lambda manifest: manifest.update(later=[1]), layers=b"{}")
+    assert_same(ckptstore.load(saved), {"w": np.arange(4)})
+    assert ckptstore.verify(saved).ok
+
+
+def test_a_newer_version_is_neither_read_nor_overwritten_nor_skipped(tmp_path):
+    store = ckptstore.Store(tmp_path)
+    store.save(1, 1)
+    store.save(2, 2)
+    path = tmp_path / "step_00000002"
+    reseal(path, lambda manifest: manifest.update(version=2))
+    before = contents_of(path)
+    for call in (
+        lambda: ckptstore.load(path),
+        lambda: ckptstore.verify(path),
+        lambda: ckptstore.save(path, 3),
+        lambda: store.save(2, 3),
+        lambda: store.restore(0),
+    ):
+        with pytest.raises(ckptstore.FormatVersionError, match=r"version 2.*Upgrade"):
+            call()
+    ckptstore.Store(tmp_path, keep_last=1).save(3, 3)
+    assert contents_of(path) == before
+
+
+@pytest.mark.parametrize("name", ["../outside.safetensors", "/etc/hostname", "manifest.json", ""])
+def test_a_manifest_cannot_name_other_files(saved, name):
+    reseal(saved, lambda manifest: manifest["shards"][0].update(name=name))
+    with pytest.raises(ckptstore.CorruptCheckpointError, match="no file of this checkpoint"):
+        ckptstore.load(saved)
+
+
+def number(value):
+    return bytes([value]) if value < 128 else bytes([value % 128 + 128]) + number(value >> 7)
+
+
+def table_of(shape, pieces, dtype=b"int64", item_size=8, chunk_size=1 << 18):
+    """One tensor, "w". Each piece is a start, an extent and an offset."""
+    head = number(chunk_size) + b"\x01" + number(len(dtype)) + dtype + number(item_size)
+    record = b"\x01w\x00\x00" + b"".join(map(number, [len(shape), *shape, len(pieces)]))
+    for start, extent, offset in pieces:
+        record += b"".join(map(number, [*start, *extent, 0, offset, 0]))
+        record += bytes(16 * -(-int(np.prod(extent)) * item_size // chunk_size))
+    return head + b"\x01" + bytes(4) + record
+
+
+WHOLE = [([0], [4], 4096)]
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (table_of([4], [([0], [3], 4096)]), "do not cover it"),
+        (table_of([4], [([0], [2], 4096), ([1], [2], 4112)]), "do not cover it"),
+        (table_of([4], [([0], [2], 4096), ([2], [2], 4096)]), "the same bytes"),
+        (table_of([4], [([2], [4], 4096)]), "lies outside it"),
+        (table_of([4], [([0], [4], 4100)]), "outside its shard"),
+        (table_of([2**40], []), "do not cover it"),
+        (table_of([2**40, 2**40], []), "impossible size"),
+        (table_of([4], WHOLE, b'numpy:"O"'), "does not fit its item size"),
+        (table_of([4], WHOLE, b'numpy:[["O",[1]],[1]]'), "does not fit its item size"),
+        (table_of([4], WHOLE, b"float32"), "does not fit its item size"),
+        (table_of([4], WHOLE, b"numpy:{}"), "dtype is malformed"),
+    ],
+    ids=range(11),
+)
+def test_an_impossible_table_is_refused(saved, table, cause):
+    reseal(saved, table=table)
+    with pytest.raises(ckptstore.CorruptCheckpointError, match=cause):
+        ckptstore.load(saved)
+
+
+def test_a_claim_of_a_terabyte_allocates_nothing(saved):
+    table = table_of([2**37], [([0], [2**37], 4096)], chunk_size=1 << 21)
+    reseal(saved, lambda manifest: manifest["shards"][0].update(size=2**41), table=table)
+    with pytest.raises(ckptstore.CorruptCheckpointError, match="truncated"):
+        ckptstore.load(saved)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        b'["list",null,[' * 100_000,
+        b'["list",null,[' * 201 + b"]]" * 201,
+        b'["os.system","true"]',
+        b'["defaultdict",[],[],{"factory":"exec"}]',
+        b'["dict",["a","a"],[1,2]]',
+        b'["dict",[["list",null,[]]],[1]]',
+        b'["scalar","numpy:\\"O\\"","AAAAAAAAAAA="]',
+        b'["tensor","other","numpy"]',
+        b"[]",
+    ],
+    ids=range(9),
+)
+def test_a_malformed_tree_is_refused(saved, tree):
+    reseal(saved, tree=tree)
+    with pytest.raises(ckptstore.CorruptCheckpointError, match="index is damaged"):
+        ckptstore.load(saved)
+    assert not ckptstore.verify(saved).ok
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["table", "tree"]), st.integers(0, 10**6), st.integers(0, 255))
+def test_any_changed_byte_under_a_valid_checksum_loads_or_is_refused(path, section, position, byte):
+    small = np.arange(6).reshape(2, 3)
+    ckptstore.save(path, {"a": small, "b": (small, np.ones(1))}, shard_size=24, durable=False)
+    data = bytearray(reference_reader.read_sections(path)[section])
+    data[position % len(data)] = byte
+    reseal(path, **{section: bytes(data)})
+    try:
+        ckptstore.load(path)
+    except ckptstore.CheckpointError as error:
+        assert str(path) in str(error)
+    else:
+        assert ckptstore.verify(path).ok

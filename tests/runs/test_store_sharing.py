@@ -1,0 +1,75 @@
+"""Several processes on one store."""
+
+import subprocess
+
+import numpy as np
+import pytest
+from support import python_command
+
+import ckptstore
+
+WRITER = """
+    import sys, numpy, ckptstore
+    root, writer, overwrite = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True"
+    store = ckptstore.Store(root, keep_last=2, shard_size=400_000)
+    print("ready", flush=True)
+    sys.stdin.readline()
+    for step in range(60):
+        state = {"writer": writer, "w": [numpy.full(50_000, 10 * step + writer) for _ in range(3)]}
+        try:
+            store.save_async(step, state, {"writer": writer}, overwrite=overwrite).result()
+        except ckptstore.CheckpointExistsError:
+            assert not overwrite
+"""
+
+
+def assert_whole(step, state, metrics):
+    assert np.unique(state["w"]).tolist() == [10 * step + state["writer"]]
+    assert metrics == {"writer": state["writer"]}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(using|there is no) ")
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_two_writers_and_a_reader_never_see_or_leave_a_mixture(tmp_path, overwrite):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [
+        subprocess.Popen(python_command(WRITER, tmp_path, n, overwrite), **pipes) for n in (1, 2)
+    ]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.close()
+
+    store = ckptstore.Store(tmp_path)
+    seen = []
+    while any(writer.poll() is None for writer in writers):
+        resumed = store.restore({"writer": 0, "w": [np.zeros(50_000, int) for _ in range(3)]})
+        assert resumed or not seen
+        if resumed:
+            assert_whole(resumed.step, resumed.state, resumed.metrics)
+            seen.append(resumed.step)
+
+    assert [writer.returncode for writer in writers] == [0, 0]
+    assert len(set(seen)) > 1
+    assert seen == sorted(seen)
+    assert store.steps()[-2:] == [58, 59]
+    for step in store.steps():
+        assert ckptstore.verify(store.path(step)).ok
+        assert_whole(step, store.load(step), store.metrics(step))
+    assert len(list(tmp_path.glob("*/*"))) == 5 * len(store.steps())
+
+
+def test_an_evaluator_follows_another_process(tmp_path):
+    code = """
+        import sys, ckptstore
+        for step in range(0, 40, 10):
+            ckptstore.Store(sys.argv[1]).save(step, step)
+            sys.stdin.readline()
+    """
+    store = ckptstore.Store(tmp_path)
+    with subprocess.Popen(python_command(code, tmp_path), stdin=subprocess.PIPE) as trainer:
+        for expected, step in zip(range(0, 40, 10), store.follow(poll=0.01)):
+            assert step == store.load(step) == expected
+            trainer.stdin.write(b"\n")
+            trainer.stdin.flush()
