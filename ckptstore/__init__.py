@@ -1,5 +1,6 @@
 """Fast, durable and verified checkpoints for NumPy, PyTorch, JAX and TensorFlow."""
 
+from ._conversion.converting import convert
 from ._errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -12,6 +13,8 @@ from ._errors import (
     UnsupportedStateError,
 )
 from ._frameworks.random_objects import RandomState
+from ._layers.registering import register_layer
+from ._layers.transferring import transfer
 from ._loading import load
 from ._opening import open
 from ._restoring import restore
@@ -35,12 +38,15 @@ __all__ = [
     "StorageError",
     "Store",
     "UnsupportedStateError",
+    "convert",
     "load",
     "open",
+    "register_layer",
     "release_arena",
     "restore",
     "save",
     "save_async",
+    "transfer",
     "verify",
 ]
 

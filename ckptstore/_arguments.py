@@ -13,14 +13,20 @@ _MAX_THREADS = 256
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
-def resolve_path(path: PathLike) -> str:
-    """Absolute and without links, so that no chdir or moved link can redirect a running call."""
+def resolve_path(path: PathLike, keep_last_link: bool = False) -> str:
+    """Absolute and without links, so that no chdir or moved link can redirect a running call.
+
+    A file in a Hugging Face cache is a link, and its companions lie beside the link.
+    """
     text = os.fsdecode(path)
     if not text:
         raise ValueError("the path is empty")
     if _URL.match(text):
         raise ValueError(f"{text!r} is a URL; ckptstore takes paths on a mounted file system")
-    return os.path.realpath(os.path.expanduser(text))
+    text = os.path.expanduser(text)
+    if keep_last_link and os.path.isfile(text):
+        return os.path.join(os.path.realpath(os.path.dirname(text)), os.path.basename(text))
+    return os.path.realpath(text)
 
 
 def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:

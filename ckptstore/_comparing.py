@@ -14,6 +14,7 @@ from ._frameworks.base import TensorInfo
 from ._memory import NDArray, block_shape, blocks_of_size, element_count
 from ._progress import Progress
 from ._reader import BLOCK_SIZE, Reader, size_of
+from ._readers import open_reader
 from ._text import tensor_text
 from ._tree import nodes
 from ._tree.encoding import Symbol
@@ -97,7 +98,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def compare(first_path: PathLike, second_path: PathLike) -> Comparison:
-    with Reader(first_path) as first, Reader(second_path) as second:
+    with open_reader(first_path) as first, open_reader(second_path) as second:
         ours, theirs = _leaves(first), _leaves(second)
         shared = [name for name in ours if name in theirs]
         total = sum(size_of(ours[name]) for name in shared if isinstance(ours[name], TensorInfo))

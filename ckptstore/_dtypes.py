@@ -122,3 +122,13 @@ def to_numpy(name: str, item_size: int) -> DType:
     if dtype.hasobject or dtype.subdtype is not None or dtype.itemsize != item_size:
         raise ValueError("its dtype does not fit its item size")
     return dtype
+
+
+def item_size_of(name: str) -> int:
+    """Of a dtype for which `is_named` holds."""
+    return _EXTENDED.get(name) or np.dtype(name).itemsize
+
+
+def without_extensions(name: str, item_size: int) -> DType:
+    """As `to_numpy` would be without ml_dtypes."""
+    return _stand_in(name, item_size) if name in _EXTENDED else to_numpy(name, item_size)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
+import warnings
 from typing import Any, Iterable
 
 from . import _frameworks
@@ -9,13 +10,14 @@ from ._arguments import PathLike
 from ._errors import MismatchError
 from ._progress import Progress, ProgressSetting
 from ._reader import Reader
+from ._readers import open_reader
 from ._text import printable
 from ._transfer import NewArrays, make_symbol
 from ._tree import nodes
 from ._tree.encoding import Symbol
 
 
-def _selected(reader: Reader, tree: nodes.Node, select: str | Iterable[str]) -> nodes.Node:
+def selected(reader: Reader, tree: nodes.Node, select: str | Iterable[str]) -> nodes.Node:
     patterns = [select] if isinstance(select, str) else list(select)
     # A name stands for itself too, even if it holds a glob's brackets.
     matchers = [re.compile(f"{fnmatch.translate(p)}|{re.escape(p)}").fullmatch for p in patterns]
@@ -54,10 +56,12 @@ def load(
     if framework == "numpy" and device is not None and str(device) != "cpu":
         raise ValueError(f"NumPy arrays cannot be put on device {device!r}")
 
-    with Reader(path, threads) as reader:
+    with open_reader(path, threads) as reader:
+        if reader.notes:
+            warnings.warn(printable(f"{reader.path}: {'; '.join(reader.notes)}"), stacklevel=2)
         tree = reader.tree()
         if select is not None:
-            tree = _selected(reader, tree, select)
+            tree = selected(reader, tree, select)
         arrays = NewArrays(reader, device)
         keys = iter([arrays.order(node, framework) for node in nodes.tensors_in(tree)])
         with Progress("Loading", progress, arrays.size()) as shown:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable, Hashable, Mapping, NamedTuple
 
 from . import _frameworks
@@ -13,7 +14,7 @@ from ._transfer import Fill, NewArrays, make_symbol
 from ._tree import containers, nodes, values
 from ._tree.containers import Container
 from ._tree.encoding import Symbol, check_depth
-from ._tree.names import child_names
+from ._tree.names import child_names, renamed
 from ._tree.nodes import Branch, Node, TensorNode, Value
 
 # Gives a part of the restored state, once the new arrays have been read.
@@ -24,16 +25,6 @@ class Load(NamedTuple):
     name: str
     stateful: Stateful
     state: Result
-
-
-def _renamed(name: str, rename: Mapping[str, str], used: set[str]) -> str:
-    """Applies the longest rule that is the name, or a prefix of it up to a "/" or "."."""
-    for old in sorted(rename, key=len, reverse=True):
-        rest = name[len(old) :]
-        if name.startswith(old) and (old[-1:] in ("", "/", ".") or rest[:1] in ("", "/", ".")):
-            used.add(old)
-            return rename[old] + rest if rename[old] else rest.lstrip("/.")
-    return name
 
 
 def _holds_only_values(value: Any, depth: int) -> bool:
@@ -68,6 +59,7 @@ class Match:
         self.mismatched: dict[str, str] = {}
         self.idle_rules: list[str] = []
         self._fills: dict[Hashable, tuple[str, Fill]] = {}
+        self._ties: dict[str, Hashable] = {}
         self._used: set[int] = set()
 
         stored = list(nodes.walk(reader.tree()))
@@ -78,6 +70,8 @@ class Match:
             for name, node in stored
             if not isinstance(node, Branch) and id(node) not in self._used
         ]
+        # Other formats store only one name of tied weights, and filling that one fills both.
+        self.missing = [name for name in self.missing if self._ties.get(name) not in self._fills]
         self.fills = [fill for _, fill in self._fills.values()]
 
     def _by_new_name(
@@ -86,9 +80,9 @@ class Match:
         used: set[str] = set()
         by_name: dict[str, Node] = {}
         # Renamed ones go last, and so displace what had their name.
-        renamed = [(_renamed(name, rename, used), name, node) for name, node in stored]
+        names = [(renamed(name, rename, used), name, node) for name, node in stored]
         moved: dict[str, str] = {}
-        for new, old, node in sorted(renamed, key=lambda each: each[0] != each[1]):
+        for new, old, node in sorted(names, key=lambda each: each[0] != each[1]):
             if new != old and not isinstance(node, Branch) and moved.setdefault(new, old) != old:
                 both = f"{quoted(moved[new])} and {quoted(old)}"
                 raise ValueError(f"rename gives both {both} the name {quoted(new)}")
@@ -217,6 +211,10 @@ class Match:
         wanted = framework.describe(target)
         node = self._stored.get(name)
         info = self._reader.info_of(node) if isinstance(node, TensorNode) else None
+        if node is None:
+            with contextlib.suppress(Refusal):
+                place = framework.destination(target)
+                self._ties[name] = place and (wanted[0], place.identity)
         if not isinstance(node, TensorNode) or info is None or (info.dtype, info.shape) != wanted:
             return self._keep(target, name, self._versus(node, tensor_text(*wanted)))
         self._use(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
@@ -89,3 +90,17 @@ def fetch_by_blocks(
             unfilled, skipped = unfilled[len(part) :], 0
 
     return fetch
+
+
+def as_array(data: HostData, dtype: DType) -> NDArray:
+    """The same memory, as an array of a dtype with its item size."""
+    if not isinstance(data, Memory):
+        return data.view(dtype)
+    interface = {
+        "version": 3,
+        "data": (data.address, False),
+        "typestr": dtype.str,
+        "shape": tuple(data.shape),
+        "strides": tuple(stride * dtype.itemsize for stride in data.element_strides),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=data.owner))

@@ -12,6 +12,7 @@ from ._errors import TensorNotFoundError
 from ._frameworks.base import TensorInfo
 from ._memory import NDArray, Shape
 from ._reader import Reader, size_of
+from ._readers import open_reader
 from ._text import printable, quoted
 
 
@@ -111,8 +112,7 @@ class Checkpoint(Mapping[str, NDArray]):
         return info
 
     def __getitem__(self, name: str) -> NDArray:
-        info = self._find(name)
-        return self._reader.load([info], [self._reader.numpy_dtype(info)])[0]
+        return self._reader.read(self._find(name))
 
     def slice(self, name: str) -> Slicer:
         return Slicer(self._reader, self._find(name))
@@ -137,4 +137,4 @@ class Checkpoint(Mapping[str, NDArray]):
 
 def open(path: PathLike, *, threads: int | None = None) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping from tensor names to NumPy arrays."""
-    return Checkpoint(Reader(path, threads))
+    return Checkpoint(open_reader(path, threads))

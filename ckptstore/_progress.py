@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from typing import Any, Callable, Union
 
@@ -23,6 +24,7 @@ class Progress:
         self._label = label
         self._total = total
         self._planned = 0
+        self._lock = threading.Lock()
         self._bar: Any = None
         self._shown_from = time.monotonic() + (0 if setting is True else _QUIET_SECONDS)
         self._report: Report | None = None
@@ -49,6 +51,13 @@ class Progress:
         if report is None or total is None:
             return report
         return lambda done, of: report(start + (size * done // of if of else size), total)
+
+    def advance(self, size: int) -> None:
+        """For work that is counted as it goes, on any thread."""
+        with self._lock:
+            self._planned += size
+            if self._report is not None and self._total is not None:
+                self._report(min(self._planned, self._total), self._total)
 
     def _draw(self, done: int, total: int) -> None:
         if self._bar is None:

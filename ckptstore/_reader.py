@@ -1,36 +1,34 @@
-"""An open checkpoint, in the terms of the Python layers: checked entries, trees and arrays."""
+"""An open checkpoint of any format, in the terms of the Python layers."""
 
 from __future__ import annotations
 
-import os
+from abc import ABC, abstractmethod
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from . import _core, _dtypes
-from ._arguments import PathLike, resolve_path, thread_count
 from ._errors import CorruptCheckpointError
+from ._formats.base import BLOCK_SIZE, LazyTensor
 from ._frameworks.base import TensorInfo
 from ._memory import Block, DType, HostData, NDArray, block_shape, blocks_of_size, element_count
 from ._progress import Report
 from ._text import printable, quoted
 from ._tree import nodes
 
-# How much of a tensor is held at a time where it need not be held whole.
-BLOCK_SIZE = 16 << 20
+__all__ = ["BLOCK_SIZE", "Reader", "size_of"]
 
 
 def size_of(info: TensorInfo) -> int:
     return element_count(info.shape) * info.item_size
 
 
-class Reader:
-    def __init__(self, path: PathLike, threads: int | None = None) -> None:
-        self.path = resolve_path(path)
-        self._threads = thread_count(threads)
-        self._open: _core.Checkpoint | None = _core.Checkpoint(os.fsencode(self.path))
-        self.manifest = self._open.manifest()
-        self._infos: dict[str, TensorInfo] | None = None
+class Reader(ABC):
+    path: str
+    format: str
+    manifest: _core.Manifest
+    # What the file holds that the tree leaves out, or has only as inert data.
+    notes: Sequence[str] = ()
 
     def __enter__(self) -> Reader:
         return self
@@ -38,33 +36,56 @@ class Reader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        self._open = None
+    @abstractmethod
+    def close(self) -> None: ...
 
-    @property
-    def _core(self) -> _core.Checkpoint:
-        if self._open is None:
-            raise ValueError(f"the checkpoint at {printable(self.path)} has been closed")
-        return self._open
+    @abstractmethod
+    def tree(self) -> nodes.Node: ...
 
-    def __len__(self) -> int:
-        return self._core.rows()
+    @abstractmethod
+    def metadata(self) -> Any: ...
+
+    @abstractmethod
+    def infos(self) -> dict[str, TensorInfo]: ...
+
+    @abstractmethod
+    def load(
+        self, infos: Sequence[TensorInfo], dtypes: Sequence[DType], report: Report | None = None
+    ) -> list[NDArray]:
+        """Whole tensors, in new memory."""
+
+    @abstractmethod
+    def read_into(
+        self, targets: Iterable[tuple[TensorInfo, HostData | None]], report: Report | None = None
+    ) -> None:
+        """Whole tensors, into memory of their shape. With None for that, they are only verified."""
+
+    @abstractmethod
+    def _fill_block(
+        self, info: TensorInfo, block: Block, array: NDArray, report: Report | None
+    ) -> None: ...
+
+    def parse_section(self, name: str, parse: Callable[[bytes], Any]) -> Any:
+        """An optional section of our own index, or None. `parse` raises ValueError."""
+        return None
+
+    def _index_path(self) -> str:
+        return self.path
+
+    def _closed(self) -> ValueError:
+        return ValueError(f"the checkpoint at {printable(self.path)} has been closed")
 
     def _damaged_index(self, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(
-            printable(f"{self._core.index_path()} is damaged: {cause}. ")
+            printable(f"{self._index_path()} is damaged: {cause}. ")
             + "Use a backup or an earlier checkpoint"
         )
 
-    def infos(self) -> dict[str, TensorInfo]:
-        if self._infos is None:
-            self._infos = {entry[0]: TensorInfo._make(entry) for entry in self._core.entries()}
-        return self._infos
+    def __len__(self) -> int:
+        return len(self.infos())
 
     def find(self, name: str) -> TensorInfo | None:
-        """Without reading through the table."""
-        entry = self._core.find(name.encode("utf-8", "surrogatepass"))
-        return None if entry is None else TensorInfo._make(entry)
+        return self.infos().get(name)
 
     def info_of(self, node: nodes.TensorNode) -> TensorInfo:
         info = self.infos().get(node.name)
@@ -79,30 +100,8 @@ class Reader:
         except ValueError as error:
             raise self._damaged_index(f"tensor {quoted(info.name)}: {error}") from None
 
-    def tree(self) -> nodes.Node:
-        return self._parse("tree", nodes.parse)
-
-    def metadata(self) -> Any:
-        return self._parse("metadata", nodes.parse_value)
-
-    def _parse(self, section: str, parse: Callable[[bytes], Any]) -> Any:
-        try:
-            return parse(self._core.section(section))
-        except nodes.MalformedTree as error:
-            raise self._damaged_index(f"its {section} is malformed ({error})") from None
-
-    def load(
-        self, infos: Sequence[TensorInfo], dtypes: Sequence[DType], report: Report | None = None
-    ) -> list[NDArray]:
-        """Whole tensors, in new memory."""
-        return self._core.load([info.row for info in infos], dtypes, self._threads, report)
-
-    def read_into(
-        self, targets: Iterable[tuple[TensorInfo, HostData | None]], report: Report | None = None
-    ) -> None:
-        """Whole tensors, into memory of their shape. With None for that, they are only verified."""
-        items = tuple((info.row, None, data) for info, data in targets)
-        self._core.read(items, self._threads, report)
+    def read(self, info: TensorInfo) -> NDArray:
+        return self.load([info], [self.numpy_dtype(info)])[0]
 
     def read_block(
         self,
@@ -113,13 +112,18 @@ class Reader:
     ) -> NDArray:
         """A part of a tensor, in new memory or at the start of `buffer`."""
         array: NDArray = np.ndarray(block_shape(block), self.numpy_dtype(info), buffer)
-        start = [axis.start for axis in block]
-        self._core.read(((info.row, start, array),), self._threads, report)
+        self._fill_block(info, block, array, report)
         return array
 
     def blocks(self, info: TensorInfo) -> Iterator[NDArray]:
         for block in blocks_of_size(info.shape, info.item_size, BLOCK_SIZE):
             yield self.read_block(info, block)
 
-    def find_damage(self, report: Report | None) -> list[tuple[str, str | None, str]]:
-        return self._core.verify(self._threads, report)
+    def lazy(self, info: TensorInfo) -> LazyTensor:
+        return LazyTensor(
+            info.dtype,
+            info.item_size,
+            info.shape,
+            lambda: self.read(info),
+            lambda block: self.read_block(info, block),
+        )

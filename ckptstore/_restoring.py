@@ -11,6 +11,7 @@ from ._errors import CheckpointError, MismatchError, message_of
 from ._matching import Load, Match
 from ._progress import Progress, ProgressSetting
 from ._reader import Reader, size_of
+from ._readers import open_reader
 from ._text import printable, quoted
 from ._transfer import fill
 
@@ -140,7 +141,7 @@ def restore(
         threads: How many threads read.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
     """
-    with Reader(path, threads) as reader:
+    with open_reader(path, threads) as reader:
         match = Match(reader, target, rename or {})
         _check_fit(match, reader.path, strict)
         return RestoreResult(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ._arguments import PathLike, resolve_path
 from ._errors import CorruptCheckpointError
+from ._native_reader import NativeReader
 from ._progress import Progress, ProgressSetting
-from ._reader import Reader
 from ._text import printable, quoted
 from ._tree import nodes
 
@@ -33,7 +33,7 @@ def verify(
     """
     path = resolve_path(path)
     try:
-        with Reader(path, threads) as reader, Progress("Verifying", progress) as shown:
+        with NativeReader(path, threads) as reader, Progress("Verifying", progress) as shown:
             reader.metadata()
             for node in nodes.tensors_in(reader.tree()):
                 reader.info_of(node)

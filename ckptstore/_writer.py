@@ -10,9 +10,10 @@ from typing import Any, Callable, Mapping
 
 from . import _core, _frameworks
 from ._arguments import thread_count, whole_number
+from ._layers import recording
 from ._progress import Progress, ProgressSetting
 from ._text import printable, size_text
-from ._tree.encoding import encode_metadata, encode_state
+from ._tree.encoding import Explain, encode_metadata, encode_state
 
 DEFAULT_SHARD_SIZE = 4 << 30
 
@@ -47,23 +48,30 @@ class SaveOptions:
     ranking: tuple[str, str] | None = None
     before_writing: Callable[[], None] | None = None
     after_commit: Callable[[SaveResult], None] | None = None
+    layers: bytes | None = None  # the record of them, if the state has no live model to give it
 
 
 class Writer:
     """Making one refuses whatever cannot be saved; nothing is written until `write`."""
 
-    def __init__(self, state: Any, options: SaveOptions) -> None:
+    def __init__(
+        self, state: Any, options: SaveOptions, explain: Explain = _frameworks.explain
+    ) -> None:
         self.options = options
         self._shard_size = whole_number("shard_size", options.shard_size, 1)
         self._threads = thread_count(options.threads)
         metadata = {} if options.metadata is None else options.metadata
         if not isinstance(metadata, Mapping):
             raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
-        tree, sources = encode_state(state, _frameworks.explain)
+        objects: dict[str, Any] = {}
+        tree, sources = encode_state(state, explain, objects)
         self._sections = {
             "tree": tree,
             "metadata": encode_metadata(dict(metadata), _frameworks.explain),
         }
+        layers = options.layers or recording.record(objects)
+        if layers:
+            self._sections[recording.SECTION] = layers
         self._sources = _core.Sources(tuple(sources))
 
     def snapshot(self, arena: _core.Arena) -> None:

@@ -8,7 +8,7 @@ import click
 
 from .. import __version__
 from .._errors import CheckpointError, message_of
-from . import bench, diff, inspect, ls, prune, verify
+from . import bench, convert, diff, inspect, ls, prune, verify
 
 
 class _Commands(click.Group):
@@ -22,8 +22,8 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ckptstore")
 def main() -> None:
-    """Look at, check, compare and prune checkpoints."""
+    """Look at, check, compare, prune and convert checkpoints."""
 
 
-for _module in (inspect, verify, diff, ls, prune, bench):
+for _module in (inspect, verify, diff, ls, prune, convert, bench):
     main.add_command(_module.command)

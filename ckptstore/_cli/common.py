@@ -21,7 +21,7 @@ class _Location(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     def convert(self, value: Any, param: Any, ctx: Any) -> str:
         try:
-            return resolve_path(value)
+            return resolve_path(value, keep_last_link=True)
         except ValueError as error:
             self.fail(str(error), param, ctx)
 

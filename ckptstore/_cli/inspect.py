@@ -6,6 +6,7 @@ import click
 
 from .._comparing import value_text
 from .._reader import Reader, size_of
+from .._readers import open_reader
 from .._text import size_text
 from .._tree import nodes
 from .._tree.encoding import Symbol
@@ -85,13 +86,18 @@ def _rows(
 @json_option
 def command(path: str, depth: int | None, as_json: bool) -> None:
     """Show a checkpoint's tree, with dtypes, shapes and sizes."""
-    with Reader(path) as reader:
+    with open_reader(path) as reader:
         manifest, tree, metadata = reader.manifest, reader.tree(), reader.metadata()
         leaves = _describe_leaves(reader, tree)
+    files = (
+        counted(manifest["shards"], "shard") if manifest["shards"] else f"{reader.format} format"
+    )
     if as_json:
         print_json(
             {
                 "path": path,
+                "format": reader.format,
+                "notes": list(reader.notes),
                 "time": manifest["time"],
                 "step": manifest["step"],
                 "metrics": manifest["metrics"],
@@ -107,12 +113,13 @@ def command(path: str, depth: int | None, as_json: bool) -> None:
         return
     lines = [
         path,
-        f"{counted(manifest['tensors'], 'tensor')} in {counted(manifest['shards'], 'shard')}, "
+        f"{counted(manifest['tensors'], 'tensor')} in {files}, "
         f"{size_text(manifest['stored_bytes'])} on disk, saved {time_text(manifest['time'])}",
     ]
     if manifest["step"] is not None:
         lines.append(f"step {manifest['step']}  {metrics_text(manifest['metrics'])}")
     lines += [f"metadata {value_text(k)}: {value_text(v)}" for k, v in metadata.items()]
+    lines += [f"note: {note}" for note in reader.notes]
     rows = list(_rows(tree, "", "state", "", depth or float("inf"), leaves))
     # A value may be long, and must not widen the columns of the tensors.
     aligned = iter(table([row for row in rows if any(row[1:])]))

@@ -87,6 +87,10 @@ class Output(NamedTuple):
     def path(self) -> Path:
         return self.directory / self.name
 
+    def omit_metadata(self, contents: Contents) -> None:
+        for key in contents.metadata:
+            self.omit(f"metadata/{key}", "the format has no place for metadata")
+
 
 class Writer(NamedTuple):
     """`write` makes `output.path`, as a file or a directory, or files whose names extend it."""

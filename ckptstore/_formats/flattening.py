@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 
 from .._errors import ConversionError
 from .._text import quoted
@@ -26,6 +26,15 @@ def leaves(state: Any, name: str = "", keys: Keys = ()) -> Iterator[tuple[str, K
         yield from leaves(child, child_name, (*keys, key))
 
 
+def mapped(state: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
+    """The same containers, with `change(name, leaf)` for each leaf."""
+    container = containers.take_apart(state)
+    if container is None or container.kind in containers.SETS:
+        return change(name, state)
+    names = child_names(name, container.keys, len(container.children))
+    return container.rebuild([mapped(c, change, n) for n, c in zip(names, container.children)])
+
+
 def flat_tensors(state: Any, separator: str, output: Output) -> dict[str, LazyTensor]:
     """For a format that holds only named tensors. Every other value is reported as omitted."""
     flat: dict[str, LazyTensor] = {}
@@ -44,8 +53,11 @@ def flat_tensors(state: Any, separator: str, output: Output) -> dict[str, LazyTe
     return flat
 
 
-def nested(items: Iterable[tuple[Sequence[Any], Any]]) -> dict[Any, Any]:
-    """Dicts within dicts, from the keys that lead to each leaf."""
+def nested(
+    items: Iterable[tuple[Sequence[Any], Any]],
+    finish: Callable[[Keys, dict[Any, Any]], Any] = lambda keys, branch: branch,
+) -> Any:
+    """Dicts within dicts, from the keys that lead to each leaf. `finish` may replace each dict."""
     root: dict[Any, Any] = {}
     branches = {id(root)}
     for keys, leaf in items:
@@ -60,4 +72,10 @@ def nested(items: Iterable[tuple[Sequence[Any], Any]]) -> dict[Any, Any]:
         if id(parent) not in branches or keys[-1] in parent:
             raise Damaged(f"it has two things named {'/'.join(map(str, keys))!r}")
         parent[keys[-1]] = leaf
-    return root
+
+    def finished(node: Any, keys: Keys) -> Any:
+        if id(node) not in branches:
+            return node
+        return finish(keys, {key: finished(child, (*keys, key)) for key, child in node.items()})
+
+    return finished(root, ())

@@ -23,7 +23,7 @@ _PER_ELEMENT = frozenset(
 _ALGORITHM_SETTINGS = frozenset({"betas", "nesterov", "centered", "rho", "etas", "lr_decay", "t0"})
 
 
-def _wraps(module: Any, child: str) -> bool:
+def wraps(module: Any, child: str) -> bool:
     return child == "_orig_mod" or (child == "module" and isinstance(module, _PARALLEL_WRAPPERS))
 
 
@@ -33,7 +33,7 @@ def _plain_key(module: Any, key: str) -> str:
         return key
     kept = []
     for part in key.split("."):
-        if not _wraps(module, part):
+        if not wraps(module, part):
             kept.append(part)
         module = getattr(module, "_modules", {}).get(part)
     return ".".join(kept)

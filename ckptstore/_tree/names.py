@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 _SPECIAL = re.compile("[/%#\ud800-\udfff]")
 
@@ -40,3 +40,13 @@ def child_names(parent: str, keys: Sequence[Any] | None, count: int) -> list[str
     prefix = parent + "/" if parent else ""
     segments = map(str, range(count)) if keys is None else _segments(keys)
     return [prefix + segment for segment in segments]
+
+
+def renamed(name: str, rename: Mapping[str, str], used: set[str]) -> str:
+    """Applies the longest rule that is the name, or a prefix of it up to a "/" or "."."""
+    for old in sorted(rename, key=len, reverse=True):
+        rest = name[len(old) :]
+        if name.startswith(old) and (old[-1:] in ("", "/", ".") or rest[:1] in ("", "/", ".")):
+            used.add(old)
+            return rename[old] + rest if rename[old] else rest.lstrip("/.")
+    return name

@@ -8,8 +8,6 @@
 namespace ckptstore {
 namespace {
 
-// Each takes up to two descriptors, and macOS allows a process 256.
-constexpr size_t kMaxHeldShards = 64;
 constexpr int kOpenTries = 100;
 
 Error superseded(const std::string& directory) {

@@ -4,8 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "format/table.h"
-#include "storage/storage.h"
+#include "engine/tensor_files.h"
 #include "util/buffer.h"
 #include "util/error.h"
 
@@ -14,7 +13,7 @@ namespace ckptstore {
 // One committed checkpoint, opened for reading. It takes no lock. It holds its index and first
 // shards open, so that it outlives being overwritten or pruned; if a later shard has gone for that
 // reason, reading it is kNotFound. Errors name their file. Thread-safe.
-class Checkpoint {
+class Checkpoint : public TensorFiles {
  public:
   Checkpoint(std::shared_ptr<Storage> storage, std::string directory);
   Checkpoint(const Checkpoint&) = delete;
@@ -22,20 +21,20 @@ class Checkpoint {
 
   const Manifest& manifest() const { return manifest_; }
   uint64_t rows() const { return table_->rows(); }
-  uint64_t chunk_size() const { return table_->chunk_size(); }
+  uint64_t chunk_size() const override { return table_->chunk_size(); }
 
   // As in Table.
   std::optional<uint64_t> find(std::string_view name) const;
-  Tensor tensor(uint64_t row) const;
+  Tensor tensor(uint64_t row) const override;
   std::vector<Tensor> all() const;
 
   // A verified section of the index.
   Buffer section(std::string_view name) const;
 
   std::string index_path() const;
-  std::string shard_path(uint64_t shard) const;
-  // A shard that is missing is kCorrupt, with a cause that does not name it.
-  std::shared_ptr<const ReadableFile> open_shard(uint64_t shard) const;
+  const std::vector<Shard>& shards() const override { return manifest_.shards; }
+  std::string shard_path(uint64_t shard) const override;
+  std::shared_ptr<const ReadableFile> open_shard(uint64_t shard) const override;
 
  private:
   bool try_to_open();

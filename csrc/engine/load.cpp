@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "engine/reader.h"
+#include "util/buffer.h"
 #include "util/sizes.h"
 
 namespace ckptstore {
@@ -50,13 +51,13 @@ std::vector<uint64_t> place(const std::vector<Tensor>& tensors, const std::vecto
 
 // A manifest can claim terabytes. Before allocating, read the last element of any piece that its
 // file is too short for, which fails with the usual message.
-void check_files_hold(const Checkpoint& checkpoint, const std::vector<Tensor>& tensors) {
-  std::vector<std::optional<uint64_t>> sizes(checkpoint.manifest().shards.size());
+void check_files_hold(const TensorFiles& files, const std::vector<Tensor>& tensors) {
+  std::vector<std::optional<uint64_t>> sizes(files.shards().size());
   for (const Tensor& tensor : tensors) {
     for (const Piece& piece : tensor.pieces) {
       auto& size = sizes[piece.shard];
       try {
-        if (!size) size = checkpoint.open_shard(piece.shard)->size();
+        if (!size) size = files.open_shard(piece.shard)->size();
       } catch (const Error&) {
         size = 0;
       }
@@ -65,18 +66,18 @@ void check_files_hold(const Checkpoint& checkpoint, const std::vector<Tensor>& t
       for (size_t axis = 0; axis < last.start.size(); ++axis) {
         last.start[axis] += piece.box.extent[axis] - 1;
       }
-      read_tensors(checkpoint, {{&tensor, last, std::nullopt}}, {});
+      read_tensors(files, {{&tensor, last, std::nullopt}}, {});
     }
   }
 }
 
 }  // namespace
 
-std::vector<std::shared_ptr<std::byte>> load_tensors(const Checkpoint& checkpoint,
+std::vector<std::shared_ptr<std::byte>> load_tensors(const TensorFiles& files,
                                                      const std::vector<Tensor>& tensors,
                                                      const Workers& workers) {
   if (tensors.empty()) return {};
-  check_files_hold(checkpoint, tensors);
+  check_files_hold(files, tensors);
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) {
@@ -99,7 +100,7 @@ std::vector<std::shared_ptr<std::byte>> load_tensors(const Checkpoint& checkpoin
     reads.push_back({&tensor, Box::whole(tensor.shape),
                      View{results[i].get(), packed_strides(tensor.shape, tensor.dtype.item_size)}});
   }
-  read_tensors(checkpoint, reads, workers);
+  read_tensors(files, reads, workers);
   return results;
 }
 

@@ -3,14 +3,14 @@
 #include <memory>
 #include <vector>
 
-#include "engine/checkpoint.h"
+#include "engine/tensor_files.h"
 #include "util/parallel.h"
 
 namespace ckptstore {
 
 // Reads whole tensors into new memory: packed, and aligned to kTensorAlignment. Each result owns a
 // slab that it shares with at most 4 MiB of other tensors, so keeping one does not keep them all.
-std::vector<std::shared_ptr<std::byte>> load_tensors(const Checkpoint& checkpoint,
+std::vector<std::shared_ptr<std::byte>> load_tensors(const TensorFiles& files,
                                                      const std::vector<Tensor>& tensors,
                                                      const Workers& workers);
 

@@ -4,6 +4,7 @@
 
 #include "engine/manifest_file.h"
 #include "format/limits.h"
+#include "util/buffer.h"
 
 namespace ckptstore {
 namespace {
@@ -29,9 +30,9 @@ void deliver(const PlannedChunk& chunk, const std::byte* bytes, uint64_t chunk_s
 
 class RequestReader {
  public:
-  RequestReader(const Checkpoint& checkpoint, const ReadPlan& plan, const ReadRequest& request,
+  RequestReader(const TensorFiles& files, const ReadPlan& plan, const ReadRequest& request,
                 Buffer& bounce, const DamageHandler& on_damage)
-      : checkpoint_(checkpoint),
+      : files_(files),
         chunks_(plan.chunks),
         request_(request),
         bounce_(bounce),
@@ -41,7 +42,7 @@ class RequestReader {
 
   void run() {
     size_t next = request_.first_chunk;
-    if (fetched(next, request_.end_chunk, [&] { file_ = checkpoint_.open_shard(shard_); })) {
+    if (fetched(next, request_.end_chunk, [&] { file_ = files_.open_shard(shard_); })) {
       // What a truncated file still holds can be read.
       size_t end = request_.end_chunk;
       while (end > next && chunks_[end - 1].offset + chunks_[end - 1].size > file_->size()) --end;
@@ -56,8 +57,7 @@ class RequestReader {
  private:
   Error truncated() const {
     return {ErrorKind::kCorrupt, "it is truncated to " + std::to_string(file_->size()) + " of " +
-                                     std::to_string(checkpoint_.manifest().shards[shard_].size) +
-                                     " bytes"};
+                                     std::to_string(files_.shards()[shard_].size) + " bytes"};
   }
 
   void report(size_t first, size_t end, const Error& cause) const {
@@ -107,18 +107,19 @@ class RequestReader {
   void accept(size_t first, size_t end, const std::byte* bytes, bool in_place) const {
     for (size_t i = first; i < end; bytes += chunks_[i++].size) {
       const PlannedChunk& chunk = chunks_[i];
-      if (hash_bytes(bytes, chunk.size) != chunk.transfer->piece->chunks[chunk.number]) {
+      const std::vector<Digest>& digests = chunk.transfer->piece->chunks;
+      if (!digests.empty() && hash_bytes(bytes, chunk.size) != digests[chunk.number]) {
         report(i, i + 1,
                Error(ErrorKind::kCorrupt, "the " + std::to_string(chunk.size) +
                                               " bytes at offset " + std::to_string(chunk.offset) +
                                               " do not match their checksum"));
       } else if (!in_place) {
-        deliver(chunk, bytes, checkpoint_.chunk_size());
+        deliver(chunk, bytes, files_.chunk_size());
       }
     }
   }
 
-  const Checkpoint& checkpoint_;
+  const TensorFiles& files_;
   const std::vector<PlannedChunk>& chunks_;
   const ReadRequest& request_;
   Buffer& bounce_;
@@ -130,19 +131,19 @@ class RequestReader {
 
 }  // namespace
 
-void read_tensors(const Checkpoint& checkpoint, const std::vector<Read>& reads,
-                  const Workers& workers, const DamageHandler& on_damage) {
+void read_tensors(const TensorFiles& files, const std::vector<Read>& reads, const Workers& workers,
+                  const DamageHandler& on_damage) {
   const DamageHandler raise = [&](const Tensor& tensor, uint64_t shard, const Error& cause) {
-    const Error blamed = blame_file(checkpoint.shard_path(shard), cause);
+    const Error blamed = blame_file(files.shard_path(shard), cause);
     throw Error(blamed.kind(), "cannot read tensor '" + tensor.name + "': " + blamed.what(),
                 blamed.os_error());
   };
-  const ReadPlan plan(reads, checkpoint.chunk_size());
+  const ReadPlan plan(reads, files.chunk_size());
   const Workers readers = workers.or_threads(kUsualReaders);
   std::vector<Buffer> bounces(readers.threads);
   run_jobs(plan.requests.size(), plan.total_size, readers, [&](size_t job, size_t worker) {
     const ReadRequest& request = plan.requests[job];
-    RequestReader(checkpoint, plan, request, bounces[worker], on_damage ? on_damage : raise).run();
+    RequestReader(files, plan, request, bounces[worker], on_damage ? on_damage : raise).run();
     return request.size;
   });
 }

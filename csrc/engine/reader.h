@@ -2,8 +2,9 @@
 
 #include <functional>
 
-#include "engine/checkpoint.h"
 #include "engine/read_plan.h"
+#include "engine/tensor_files.h"
+#include "util/error.h"
 #include "util/parallel.h"
 
 namespace ckptstore {
@@ -14,7 +15,7 @@ using DamageHandler = std::function<void(const Tensor&, uint64_t shard, const Er
 
 // Reads and verifies. Without a handler, damage throws an error that names the file and the tensor.
 // After a failure, the memory that was being read into holds anything.
-void read_tensors(const Checkpoint& checkpoint, const std::vector<Read>& reads,
-                  const Workers& workers, const DamageHandler& on_damage = nullptr);
+void read_tensors(const TensorFiles& files, const std::vector<Read>& reads, const Workers& workers,
+                  const DamageHandler& on_damage = nullptr);
 
 }  // namespace ckptstore

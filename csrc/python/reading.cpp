@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "engine/load.h"
+#include "engine/plain_files.h"
 #include "engine/reader.h"
 #include "engine/verify.h"
 #include "python/convert.h"
@@ -43,14 +44,14 @@ py::array to_array(const Tensor& tensor, const py::dtype& dtype, Owner memory) {
   return {dtype, tensor.shape, data, base};
 }
 
-py::list load_rows(const Checkpoint& checkpoint, const std::vector<uint64_t>& rows,
+py::list load_rows(const TensorFiles& files, const std::vector<uint64_t>& rows,
                    const std::vector<py::dtype>& dtypes, size_t threads, py::handle progress) {
   const Workers workers = to_workers(threads, progress);
   std::vector<Tensor> tensors;
   tensors.reserve(rows.size());
   std::vector<Owner> memory = without_gil([&] {
-    for (const uint64_t row : rows) tensors.push_back(checkpoint.tensor(row));
-    return load_tensors(checkpoint, tensors, workers);
+    for (const uint64_t row : rows) tensors.push_back(files.tensor(row));
+    return load_tensors(files, tensors, workers);
   });
   py::list arrays(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -63,14 +64,14 @@ py::list load_rows(const Checkpoint& checkpoint, const std::vector<uint64_t>& ro
 }
 
 // Each item is (row, the box's start or None for the origin, array or Memory or None to verify).
-void read_boxes(const Checkpoint& checkpoint, const py::tuple& items, size_t threads,
+void read_boxes(const TensorFiles& files, const py::tuple& items, size_t threads,
                 py::handle progress) {
   std::vector<Tensor> tensors;
   tensors.reserve(items.size());  // reads point at them
   std::vector<Read> reads;
   for (const py::handle item : items) {
     const auto fields = item.cast<py::tuple>();
-    const Tensor& tensor = tensors.emplace_back(checkpoint.tensor(fields[0].cast<uint64_t>()));
+    const Tensor& tensor = tensors.emplace_back(files.tensor(fields[0].cast<uint64_t>()));
     Read& read = reads.emplace_back(Read{&tensor, Box::whole(tensor.shape), std::nullopt});
     if (!fields[1].is_none()) read.box.start = fields[1].cast<Shape>();
     if (fields[2].is_none()) continue;
@@ -80,7 +81,16 @@ void read_boxes(const Checkpoint& checkpoint, const py::tuple& items, size_t thr
     read.into = std::move(memory.view);
   }
   const Workers workers = to_workers(threads, progress);
-  without_gil([&] { read_tensors(checkpoint, reads, workers); });
+  without_gil([&] { read_tensors(files, reads, workers); });
+}
+
+void add_plain_tensor(PlainFiles& files, std::string name, uint64_t item_size, Shape shape,
+                      const std::string& path, uint64_t offset) {
+  Tensor tensor;
+  tensor.name = std::move(name);
+  tensor.dtype.item_size = item_size;
+  tensor.shape = std::move(shape);
+  files.add(std::move(tensor), path, offset);
 }
 
 py::list find_damage(const Checkpoint& checkpoint, size_t threads, py::handle progress) {
@@ -101,7 +111,11 @@ py::bytes read_section(const Checkpoint& checkpoint, const std::string& name) {
 }  // namespace
 
 void bind_reading(py::module_& module) {
-  py::class_<Checkpoint>(module, "Checkpoint")
+  py::class_<TensorFiles>(module, "TensorFiles").def("load", &load_rows).def("read", &read_boxes);
+  py::class_<PlainFiles, TensorFiles>(module, "PlainFiles")
+      .def(py::init([] { return std::make_unique<PlainFiles>(posix_storage()); }))
+      .def("add", &add_plain_tensor);
+  py::class_<Checkpoint, TensorFiles>(module, "Checkpoint")
       .def(py::init([](const std::string& directory) {
         return without_gil(
             [&] { return std::make_unique<Checkpoint>(posix_storage(), directory); });
@@ -112,8 +126,6 @@ void bind_reading(py::module_& module) {
       .def("section", &read_section)
       .def("find", &find_entry)
       .def("entries", &all_entries)
-      .def("load", &load_rows)
-      .def("read", &read_boxes)
       .def("verify", &find_damage);
 }
 

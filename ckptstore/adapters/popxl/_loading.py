@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable, Mapping
 from ... import _frameworks
 from ..._arguments import PathLike, resolve_path
 from ..._errors import MismatchError
+from ..._formats.popxl_session import LOADER, file_of
 from ..._frameworks.base import TensorInfo
 from ..._frameworks.numpy_arrays import FRAMEWORK as NUMPY
 from ..._frameworks.popxl_objects import DataLoader, Session, blank_of
@@ -94,7 +95,7 @@ def _resume_or_undo(loader: DataLoader, contents: bytes, path: str) -> None:
     except Exception as error:
         undo()
         raise MismatchError(
-            f"the dataloader refused {printable(os.path.join(path, _task_layout.LOADER))}, and the "
+            f"the dataloader refused {printable(os.path.join(path, LOADER))}, and the "
             f"session was left untouched: {type(error).__name__}: {error}. "
             "To load the rest, do so before setting the dataloader"
         ) from error
@@ -109,7 +110,7 @@ def _load_task_layout(target: _Target, path: str) -> None:
         keys,
         fields,
         contents.loader is not None,
-        lambda key: f"{quoted(key)} ({printable(keys.get(key) or _task_layout.file_of(key))})",
+        lambda key: f"{quoted(key)} ({printable(keys.get(key) or file_of(key) or key)})",
     )
     if target.loader and contents.loader is not None:
         _resume_or_undo(target.loader, contents.loader, path)

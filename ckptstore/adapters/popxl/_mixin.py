@@ -7,9 +7,9 @@ import warnings
 from ... import _core
 from ..._arguments import PathLike, resolve_path, whole_number
 from ..._errors import CheckpointError, message_of
+from ..._formats import file_sets
 from ..._text import printable
 from .._instances import instance_index
-from . import _file_sets
 from ._loading import load_checkpoint
 from ._saving import save_checkpoint
 
@@ -21,7 +21,7 @@ def _remove(directory: str, layout: str) -> None:
             if layout == "ckptstore":
                 _core.remove_checkpoint(os.fsencode(directory))
             else:
-                _file_sets.remove(directory)
+                file_sets.remove(directory)
     except (OSError, CheckpointError) as error:
         warnings.warn(f"{printable(directory)} was left: {message_of(error)}", stacklevel=3)
 

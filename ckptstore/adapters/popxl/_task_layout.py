@@ -6,7 +6,6 @@ import contextlib
 import errno
 import functools
 import io
-import json
 import os
 import zipfile
 from typing import IO, Any, Container, Iterator, NamedTuple
@@ -22,23 +21,26 @@ from ..._errors import (
     Refusal,
     from_core,
 )
+from ..._formats import file_sets
+from ..._formats.base import LazyTensor
+from ..._formats.numpy_file import write_archive
+from ..._formats.popxl_session import (
+    FIELDS,
+    LOADER,
+    MODEL,
+    encode_fields,
+    file_of,
+    files_in,
+    parse_fields,
+)
 from ..._memory import NDArray
 from ..._text import printable, quoted
-from . import _file_sets
-
-LOADER = "dataloader.bin"
-_FIELDS = "session_info.json"
-_MODEL = "model"
 
 
 class Contents(NamedTuple):
     variables: dict[str, NDArray]
     fields: dict[str, Any] | None
     loader: bytes | None
-
-
-def file_of(key: str) -> str:
-    return f"{_MODEL}/{key}.npz"
 
 
 @contextlib.contextmanager
@@ -66,16 +68,6 @@ def _parsing(path: str) -> Iterator[IO[bytes]]:
             ) from error
 
 
-def _files_in(directory: str) -> dict[str, str]:
-    """The paths of the layout's files, by their names in it."""
-    model = os.path.join(directory, _MODEL)
-    listed = sorted(os.listdir(model)) if os.path.isdir(model) else []
-    # Hidden files, such as those that macOS puts in archives, are no part of it.
-    names = [f"{_MODEL}/{n}" for n in listed if n.endswith(".npz") and not n.startswith(".")]
-    paths = {name: os.path.join(directory, name) for name in (*names, _FIELDS, LOADER)}
-    return {name: path for name, path in paths.items() if os.path.lexists(path)}
-
-
 def _holds_ckptstore_layout(directory: str) -> bool:
     return _core.survey(os.fsencode(directory))[0] in ("committed", "orphaned")
 
@@ -85,7 +77,7 @@ def is_at(directory: str) -> bool:
     if not os.path.isdir(directory) or _holds_ckptstore_layout(directory):
         return False
     with _using_storage("read", directory):
-        return bool(_file_sets.locate(directory) or _files_in(directory))
+        return bool(file_sets.locate(directory) or files_in(directory))
 
 
 def _read_array(archive: zipfile.ZipFile, member: str) -> NDArray:
@@ -96,21 +88,13 @@ def _read_array(archive: zipfile.ZipFile, member: str) -> NDArray:
 
 def _read_fields(path: str) -> dict[str, Any]:
     with _parsing(path) as file:
-        fields = json.load(file)
-        if not isinstance(fields, dict):
-            raise ValueError('it should hold an object, such as {"steps": 0}')
-        steps = fields.get("steps", 0)
-        if isinstance(steps, float) and steps.is_integer():
-            fields["steps"] = int(steps)
-        elif type(steps) is not int:
-            raise ValueError(f'"steps" should be a whole number, not {steps!r}')
-        return fields
+        return parse_fields(file)
 
 
 def read(directory: str, wanted: Container[str]) -> tuple[Contents, dict[str, str]]:
     """The contents with only the wanted variables, and the file name of every variable there."""
     with _using_storage("read", directory):
-        files = _file_sets.locate(directory) or _files_in(directory)
+        files = file_sets.locate(directory) or files_in(directory)
     variables: dict[str, NDArray] = {}
     keys: dict[str, str] = {}
     for name in (name for name in files if name.endswith(".npz")):
@@ -125,31 +109,19 @@ def read(directory: str, wanted: Container[str]) -> tuple[Contents, dict[str, st
                 if key in wanted:
                     variables[key] = _read_array(archive, member)
     if not keys:
-        model = printable(os.path.join(directory, _MODEL))
+        model = printable(os.path.join(directory, MODEL))
         raise CheckpointNotFoundError(errno.ENOENT, f"there are no variables (*.npz) in {model}")
     loader = None
     if LOADER in files:
         with _parsing(files[LOADER]) as file:
             loader = file.read()
-    fields = _read_fields(files[_FIELDS]) if _FIELDS in files else None
+    fields = _read_fields(files[FIELDS]) if FIELDS in files else None
     return Contents(variables, fields, loader), keys
 
 
-def _write_array(key: str, array: NDArray, file: IO[bytes]) -> None:
-    # Not np.savez, which would take a key such as "file" for one of its own arguments.
-    with zipfile.ZipFile(file, "w") as archive:  # noqa: SIM117
-        with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array(member, array, allow_pickle=False)
-
-
 def _as_json(fields: dict[str, Any]) -> bytes:
-    def plain(value: Any) -> Any:
-        if isinstance(value, (np.generic, np.ndarray)):
-            return value.tolist()
-        raise TypeError(f"it holds a {type(value).__name__}")
-
     try:
-        return json.dumps(fields, default=plain).encode("ascii")
+        return encode_fields(fields)
     except (TypeError, ValueError) as error:
         raise Refusal(
             f'session_state is not JSON ({error}). Convert it, or use layout="ckptstore"'
@@ -157,14 +129,16 @@ def _as_json(fields: dict[str, Any]) -> bytes:
 
 
 def write(directory: str, contents: Contents) -> None:
-    files: dict[str, _file_sets.Write] = {}
+    files: dict[str, file_sets.Write] = {}
     for key, array in contents.variables.items():
-        if "/" in key or key.startswith("."):
+        name = file_of(key)
+        if name is None:
             raise Refusal(f'{quoted(key)} cannot be a file name. Use layout="ckptstore"')
-        files[file_of(key)] = functools.partial(_write_array, key, array)
+        tensor = LazyTensor.of(array.dtype, array.shape, array.view)
+        files[name] = functools.partial(write_archive, tensors={key: tensor})
     if contents.fields is not None:
         text = _as_json(contents.fields)
-        files[_FIELDS] = lambda file: file.write(text)
+        files[FIELDS] = lambda file: file.write(text)
     loader = contents.loader
     if loader is not None:
         files[LOADER] = lambda file: file.write(loader)
@@ -175,4 +149,4 @@ def write(directory: str, contents: Contents) -> None:
             "Save to another directory",
         )
     with _using_storage("write", directory):
-        _file_sets.replace(directory, files, displaced=_files_in(directory))
+        file_sets.replace(directory, files, displaced=files_in(directory))

@@ -14,8 +14,8 @@ import os
 import shutil
 from typing import IO, Callable, Iterable, Mapping
 
-from ..._errors import CheckpointExistsError, CorruptCheckpointError
-from ..._text import printable
+from .._errors import CheckpointExistsError, CorruptCheckpointError
+from .._text import printable
 
 _RECORD = ".ckptstore-files.json"
 _PARTIAL = ".ckptstore-partial"
@@ -24,7 +24,7 @@ _NEXT = ".ckptstore-next"
 Write = Callable[[IO[bytes]], object]
 
 
-def _sync(directory: str) -> None:
+def sync(directory: str) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -32,12 +32,12 @@ def _sync(directory: str) -> None:
         os.close(descriptor)
 
 
-def _make_durably(directory: str) -> None:
+def make_durably(directory: str) -> None:
     if not os.path.isdir(directory):
         parent = os.path.dirname(directory)
-        _make_durably(parent)
+        make_durably(parent)
         os.mkdir(directory)
-        _sync(parent)
+        sync(parent)
 
 
 def _parents(directory: str, names: Iterable[str]) -> list[str]:
@@ -71,15 +71,15 @@ def _finish(directory: str) -> None:
     if names:
         obsolete = set(_recorded(directory)) - set(names)
         for parent in _parents(directory, names):
-            _make_durably(parent)
+            make_durably(parent)
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # moved before an interruption
                 os.replace(os.path.join(staged, name), os.path.join(directory, name))
         _unlink(directory, obsolete)
         for parent in _parents(directory, [*names, _RECORD]):
-            _sync(parent)
+            sync(parent)
         os.replace(os.path.join(staged, _RECORD), os.path.join(directory, _RECORD))
-        _sync(directory)
+        sync(directory)
     for leftover in (staged, os.path.join(directory, _PARTIAL)):
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(leftover)
@@ -98,7 +98,7 @@ def locate(directory: str) -> dict[str, str]:
 
 def replace(directory: str, files: Mapping[str, Write], displaced: Iterable[str]) -> None:
     """`displaced` are files there that a reader would take for part of the new set."""
-    _make_durably(directory)
+    make_durably(directory)
     ours = {*_recorded(directory), *locate(directory)}
     for name in (*displaced, *files):
         if name not in ours and os.path.lexists(os.path.join(directory, name)):
@@ -121,12 +121,12 @@ def replace(directory: str, files: Mapping[str, Write], displaced: Iterable[str]
                 file.flush()
                 os.fsync(file.fileno())
         for parent in _parents(partial, everything):
-            _sync(parent)
+            sync(parent)
         os.rename(partial, os.path.join(directory, _NEXT))
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    _sync(directory)
+    sync(directory)
     _finish(directory)
 
 

@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .._conversion.converting import OmissionWarning, convert, target_format
+from .._conversion.editing import float_dtype
+from .._text import quoted, size_text
+from .common import LOCATION, counted, json_option, print_json, print_lines
+
+
+def _rules(context: Any, parameter: Any, given: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in rule for rule in given):
+        raise click.BadParameter("a rule has the form OLD=NEW")
+    return {old: new for old, _, new in (rule.partition("=") for rule in given)}
+
+
+@click.command("convert")
+@click.argument("source", type=LOCATION)
+@click.argument("destination", type=LOCATION)
+@click.option(
+    "--to",
+    metavar="FORMAT",
+    help="ckptstore, safetensors, torch, npz, popxl, keras, tf, orbax or msgpack. "
+    "[default: by the extension, or ckptstore]",
+)
+@click.option("--select", metavar="GLOB", multiple=True, help="Take only these names.")
+@click.option(
+    "--rename", metavar="OLD=NEW", multiple=True, callback=_rules, help="Rename a name or a prefix."
+)
+@click.option("--dtype", help="Cast all floats to this float type.")
+@click.option("--weights-only", is_flag=True, help="Take only the model's own tensors.")
+@click.option("--shard-size", type=click.IntRange(min=1), help="The most bytes in one shard.")
+@click.option("--force", is_flag=True, help="Replace an earlier output.")
+@click.option("--dry-run", is_flag=True, help="Report, and write nothing.")
+@json_option
+def command(source: str, destination: str, as_json: bool, **options: Any) -> None:
+    """Write a checkpoint in another format."""
+    try:
+        target_format(Path(destination), options["to"])
+        if options["dtype"] is not None:
+            float_dtype(options["dtype"])
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", OmissionWarning)
+        report = convert(source, destination, **{**options, "select": options["select"] or None})
+    if as_json:
+        print_json(dataclasses.asdict(report))
+        return
+    verb = "would write" if options["dry_run"] else "wrote"
+    print_lines(
+        [
+            *(f"note: {note}" for note in report.notes),
+            *(f"left out {quoted(name)}: {why}" for name, why in report.omitted.items()),
+            f"{verb} {counted(report.tensors, 'tensor')}, {size_text(report.bytes)}, "
+            f"to {report.path} ({report.source_format} to {report.format})",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Converting checkpoints: between file formats, and between frameworks."""

@@ -1,0 +1,187 @@
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Iterable, Mapping
+
+from .. import _core, _formats
+from .._arguments import PathLike, resolve_path, whole_number
+from .._errors import ConversionError
+from .._formats.base import Contents, LazyTensor, Output, Writer
+from .._formats.flattening import leaves, mapped
+from .._loading import selected
+from .._memory import NDArray
+from .._progress import Progress, ProgressSetting
+from .._reader import Reader
+from .._readers import contents_of, open_reader
+from .._text import printable, quoted
+from . import editing
+from .native_writing import write_native
+from .publishing import check_is_free, publish, refuse_to_replace
+
+NATIVE = "ckptstore"
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvertReport:
+    path: str
+    source_format: str
+    format: str
+    tensors: int
+    bytes: int  # of tensor data
+    omitted: dict[str, str]  # what the format cannot hold, by name, with the reason
+    notes: list[str]
+
+
+def writers() -> dict[str, Writer]:
+    return {each.writer.name: each.writer for each in _formats.all_formats() if each.writer}
+
+
+def target_format(path: Path, to: str | None) -> str:
+    known = [NATIVE, *writers()]
+    if to is not None:
+        if to not in known:
+            raise ValueError(f"to must be one of {known}, not {to!r}")
+        return to
+    for name, writer in writers().items():
+        if path.name.lower().endswith(writer.suffixes):
+            return name
+    if path.suffix[1:2].isalpha() and path.suffix != f".{NATIVE}" and not path.is_dir():
+        raise ValueError(f"{path.suffix} names no format that is written. Set to, one of {known}")
+    return NATIVE
+
+
+def _edited(
+    reader: Reader,
+    select: str | Iterable[str] | None,
+    weights_only: bool,
+    rename: Mapping[str, str] | None,
+) -> Contents:
+    contents = contents_of(
+        reader, None if select is None else selected(reader, reader.tree(), select)
+    )
+    if weights_only:
+        state = editing.weights_of(contents)
+        kept = set(editing.tensors_in(state).values())
+        gone = (
+            name
+            for name, _, leaf in leaves(contents.state)
+            if isinstance(leaf, LazyTensor) and leaf not in kept
+        )
+        holders = dict.fromkeys(name.partition("/")[0] for name in gone)
+        if holders:
+            contents.notes.append(f"left out as not being weights: tensors in {list(holders)}")
+        contents.state, contents.weights = state, None
+    if rename:
+        contents.state = editing.with_new_names(contents.state, rename)
+    return contents
+
+
+def _reporting(state: Any, progress: Progress) -> Any:
+    """Tensors that move the bar as they are read."""
+    twins: dict[LazyTensor, LazyTensor] = {}
+
+    def counted(array: NDArray) -> NDArray:
+        progress.advance(array.nbytes)
+        return array
+
+    def wrap(name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, LazyTensor):
+            return leaf
+        read_block = leaf.read_block
+        twin = dataclasses.replace(
+            leaf,
+            read=lambda: counted(leaf.read()),
+            read_block=read_block and (lambda block: counted(read_block(block))),
+        )
+        return twins.setdefault(leaf, twin)
+
+    return mapped(state, wrap)
+
+
+def _write(
+    reader: Reader, contents: Contents, path: Path, to: str, force: bool, shard_size: int | None
+) -> dict[str, str]:
+    """Returns what was omitted."""
+    step, metrics = reader.manifest["step"], reader.manifest["metrics"]
+    if to == NATIVE:
+        write_native(contents, str(path), force, shard_size, step=step, metrics=metrics)
+        return {}
+    omitted = {} if step is None else {"the step and metrics": "the format has no place for them"}
+    writer = writers()[to]
+
+    def write(staged: Path) -> None:
+        writer.write(contents, Output(staged, path.name, shard_size, omitted.__setitem__))
+
+    publish(path, writer, force, write)
+    return omitted
+
+
+def _check_destination(path: Path, to: str, force: bool) -> None:
+    holds_native = _core.survey(os.fsencode(path))[0] == "committed"
+    if to != NATIVE:
+        if holds_native:  # it would go on being what the path loads as
+            refuse_to_replace(path / "manifest.json", "Choose another directory")
+        check_is_free(path, writers()[to], force)
+    elif holds_native and not force:
+        refuse_to_replace(path)
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    to: str | None = None,
+    select: str | Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    dtype: Any = None,
+    weights_only: bool = False,
+    shard_size: int | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    progress: ProgressSetting = None,
+) -> ConvertReport:
+    """Writes a checkpoint of any format that ckptstore reads in another, a tensor at a time.
+
+    Args:
+        to: The format. By default `dst`'s extension decides; with none, it is "ckptstore".
+        select: Globs over names, as in `load`.
+        rename: From names, or prefixes of them, to new ones. It follows `weights_only`.
+        dtype: A float dtype to which all floats are cast. Overflow is an error.
+        weights_only: Whether to keep only the model's tensors, out of whatever holds them.
+        shard_size: The most bytes in one file, for formats that have shards.
+        force: Whether to replace an earlier output.
+        dry_run: Whether to stop before writing. What a format would omit is not known then.
+        progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
+    """
+    path = Path(resolve_path(dst, keep_last_link=True))
+    to = target_format(path, to)
+    dtype = None if dtype is None else editing.float_dtype(dtype)
+    shard_size = None if shard_size is None else whole_number("shard_size", shard_size, 1)
+    _check_destination(path, to, force)
+
+    with open_reader(src) as reader:
+        contents = _edited(reader, select, weights_only, rename)
+        if dtype is not None:
+            contents.state = editing.with_dtype(contents.state, dtype)
+        tensors = editing.tensors_in(contents.state)
+        if not tensors:
+            raise ConversionError(f"there are no tensors to convert in {printable(reader.path)}")
+        size = sum(tensor.size for tensor in set(tensors.values()))
+        omitted: dict[str, str] = {}
+        if not dry_run:
+            with Progress("Converting", progress, size) as shown:
+                contents.state = _reporting(contents.state, shown)
+                omitted = _write(reader, contents, path, to, force, shard_size)
+    if omitted:
+        listing = "".join(f"\n  {quoted(name)}: {printable(why)}" for name, why in omitted.items())
+        warnings.warn(
+            f"left out of {printable(str(path))}:{listing}", OmissionWarning, stacklevel=2
+        )
+    return ConvertReport(str(path), reader.format, to, len(tensors), size, omitted, contents.notes)
+
+
+class OmissionWarning(UserWarning):
+    """The command line lists omissions itself, and silences only this."""

@@ -1,0 +1,193 @@
+"""The reader of other formats. Tensors that lie packed in a file go through the native core."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+from . import _core
+from ._errors import ConversionError, Refusal, UnsupportedStateError
+from ._formats.base import Format, LazyTensor
+from ._formats.blaming import blaming
+from ._formats.flattening import mapped
+from ._frameworks.base import TensorInfo
+from ._memory import Block, DType, HostData, NDArray, as_array
+from ._progress import Report
+from ._reader import Reader, size_of
+from ._text import printable, type_name
+from ._tree import nodes
+from ._tree.encoding import Array, encode_state
+
+
+def _explain(value: Any) -> Array:
+    if isinstance(value, np.ndarray):
+        value = LazyTensor.of(value.dtype, value.shape, value.copy)
+    if not isinstance(value, LazyTensor):
+        raise Refusal(f"it is a {type_name(value)}")
+    return Array(value.framework, value.dtype, value.item_size, value, value.options)  # type: ignore[arg-type]
+
+
+def _size_on_disk(path: Path) -> int:
+    files = path.rglob("*") if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+class ForeignReader(Reader):
+    def __init__(self, path: Path, format: Format, threads: int) -> None:
+        self.path, self.format = str(path), format.name
+        self._threads = threads
+        self._tensors: list[LazyTensor] = []
+        self._infos: dict[str, TensorInfo] = {}
+        self._rows: dict[int, int] = {}
+        self._plain_rows: dict[int, int] = {}
+        self._plain: _core.PlainFiles | None = _core.PlainFiles()
+        self._last_read: tuple[int, NDArray] | None = None
+        with contextlib.ExitStack() as stack, blaming(path):
+            self._contents = format.read(path, stack)
+            self.notes = self._contents.notes
+            try:
+                self._tree, sources = encode_state(self._contents.state, _explain)
+            except UnsupportedStateError as error:
+                raise ConversionError(f"{printable(self.path)} cannot be read: {error}") from None
+            for name, _, _, tensor in sources:
+                self._add(name, tensor if isinstance(tensor, LazyTensor) else _explain(tensor).data)
+            self._stack = stack.pop_all()
+
+    def _add(self, name: str, tensor: Any) -> None:
+        row = self._rows.setdefault(id(tensor), len(self._tensors))
+        self._infos[name] = TensorInfo(name, tensor.dtype, tensor.item_size, tensor.shape, row)
+        if row == len(self._tensors):
+            self._tensors.append(tensor)
+            if tensor.extent is not None:
+                file, offset = tensor.extent
+                self._plain_rows[row] = len(self._plain_rows)
+                self._files.add(name, tensor.item_size, tensor.shape, os.fsencode(file), offset)
+
+    @functools.cached_property
+    def manifest(self) -> _core.Manifest:  # type: ignore[override]
+        path = Path(self.path)
+        return {
+            "attempt": "",
+            "time": (path if path.exists() else path.parent).stat().st_mtime,
+            "step": None,
+            "metrics": {},
+            "ranking": None,
+            "tensors": len(self._infos),
+            "shards": 0,
+            "stored_bytes": _size_on_disk(path) or sum(tensor.size for tensor in self._tensors),
+        }
+
+    @property
+    def _files(self) -> _core.PlainFiles:
+        if self._plain is None:
+            raise self._closed()
+        return self._plain
+
+    def close(self) -> None:
+        self._plain = self._last_read = None
+        self._stack.close()
+
+    def tree(self) -> nodes.Node:
+        return nodes.parse(self._tree)
+
+    def metadata(self) -> Any:
+        return self._contents.metadata
+
+    def infos(self) -> dict[str, TensorInfo]:
+        return self._infos
+
+    def weights(self, tensors: dict[int, LazyTensor]) -> Any:
+        """The format's own idea of the weights, with None for each that is not among these rows."""
+        return mapped(
+            self._contents.weights, lambda _, leaf: tensors.get(self._rows.get(id(leaf), -1))
+        )
+
+    def _read_whole(self, info: TensorInfo) -> NDArray:
+        """In any memory order."""
+        if self._plain is None:
+            raise self._closed()
+        with blaming(Path(self.path), info.name):
+            array = np.asarray(self._tensors[info.row].read())
+            if array.shape != info.shape or array.itemsize != info.item_size:
+                raise ValueError(f"it turned out to be {array.dtype}{list(array.shape)}")
+            if array.dtype.names is not None or not array.dtype.isnative:
+                array = array.astype(array.dtype.newbyteorder("<"), copy=False)
+            return array.view(self.numpy_dtype(info))
+
+    def _reports(self, infos: Sequence[TensorInfo], report: Report | None) -> Any:
+        """A report for the core's share, and a function to call after each other tensor."""
+        total = sum(map(size_of, infos))
+        done = native = sum(size_of(info) for info in infos if info.row in self._plain_rows)
+
+        def advance(info: TensorInfo) -> None:
+            nonlocal done
+            done += size_of(info)
+            if report:
+                report(done, total)
+
+        return report and (lambda now, _: report(min(now, native), total)), advance
+
+    def load(
+        self, infos: Sequence[TensorInfo], dtypes: Sequence[DType], report: Report | None = None
+    ) -> list[NDArray]:
+        native_report, advance = self._reports(infos, report)
+        plain = [each for each in zip(infos, dtypes) if each[0].row in self._plain_rows]
+        rows = [self._plain_rows[info.row] for info, _ in plain]
+        loaded = iter(self._files.load(rows, [d for _, d in plain], self._threads, native_report))
+        arrays = []
+        for info, dtype in zip(infos, dtypes):
+            if info.row in self._plain_rows:
+                arrays.append(next(loaded))
+            else:
+                arrays.append(np.require(self._read_whole(info), None, ["C", "A", "W"]).view(dtype))
+                advance(info)
+        return arrays
+
+    def read_into(
+        self, targets: Iterable[tuple[TensorInfo, HostData | None]], report: Report | None = None
+    ) -> None:
+        targets = list(targets)
+        native_report, advance = self._reports([info for info, _ in targets], report)
+        rows = self._plain_rows
+        plain = tuple((rows[info.row], None, data) for info, data in targets if info.row in rows)
+        self._files.read(plain, self._threads, native_report)
+        for info, data in targets:
+            if info.row not in rows:
+                array = self._read_whole(info)
+                if data is not None:
+                    bits = np.dtype(f"V{info.item_size}")
+                    as_array(data, bits)[...] = array.view(bits)
+                advance(info)
+
+    def _fill_block(
+        self, info: TensorInfo, block: Block, array: NDArray, report: Report | None
+    ) -> None:
+        tensor = self._tensors[info.row]
+        if info.row in self._plain_rows:
+            item = self._plain_rows[info.row], [axis.start for axis in block], array
+            self._files.read((item,), self._threads, report)
+            return
+        if tensor.read_block is not None:
+            with blaming(Path(self.path), info.name):
+                array[...] = tensor.read_block(block)
+        else:
+            # Blocks are mostly asked for in a row, so the tensor is read once for all of them.
+            last = self._last_read
+            if last is None or last[0] != info.row:
+                last = self._last_read = None
+                last = self._last_read = info.row, self._read_whole(info)
+            array[...] = last[1][(*block, ...)]  # type: ignore[arg-type]
+        if report:
+            report(array.nbytes, array.nbytes)
+
+    def lazy(self, info: TensorInfo) -> LazyTensor:
+        tensor = super().lazy(info)
+        if info.row in self._plain_rows or self._tensors[info.row].read_block:
+            return tensor
+        return dataclasses.replace(tensor, read=lambda: self._read_whole(info), read_block=None)

@@ -1,0 +1,107 @@
+"""NumPy's .npy and .npz."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import zipfile
+from pathlib import Path
+from typing import IO, Any, Callable, Mapping
+
+import numpy as np
+
+from .. import _dtypes
+from .._memory import NDArray
+from .base import Contents, Damaged, Format, LazyTensor, Output, Writer
+from .blaming import zip_names
+from .flattening import flat_tensors
+from .plain_data import to_plain
+from .unpickling import unpickle
+
+_SUFFIX = ".npy"
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+}
+
+Open = Callable[[], IO[bytes]]
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    return head.startswith(b"\x93NUMPY") or any(n.endswith(_SUFFIX) for n in zip_names(path, head))
+
+
+def _read_data(open_file: Open) -> NDArray:
+    with open_file() as file:
+        array = np.lib.format.read_array(file, allow_pickle=False)
+        file.read(1)  # a zip member's CRC is checked at its end
+    return array
+
+
+def _read_header(open_file: Open, size: int, source: str, notes: list[str]) -> Any:
+    """A tensor, or plain data for an array of objects."""
+    with open_file() as file:
+        read_header = _HEADER_READERS.get(np.lib.format.read_magic(file))
+        if read_header is None:  # version 3, for field names outside Latin-1
+            array = _read_data(open_file)
+            return LazyTensor.of(array.dtype, array.shape, array.copy)
+        shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            state, more_notes = to_plain(unpickle(file, source), size)
+            notes += more_notes
+            return state
+        tensor = LazyTensor.of(dtype, shape, functools.partial(_read_data, open_file))
+        if size < file.tell() + tensor.size:
+            raise Damaged(f"it is truncated: {tensor.size} bytes of data were expected")
+    return tensor
+
+
+def read_members(
+    path: Path, open_member: Callable[[str], IO[bytes]], archive: zipfile.ZipFile
+) -> Contents:
+    contents = Contents({})
+    for member in archive.infolist():
+        name = member.filename
+        if name.endswith(_SUFFIX) and not name.startswith("__MACOSX/"):
+            opener = functools.partial(open_member, name)
+            found = _read_header(opener, member.file_size, str(path), contents.notes)
+            contents.state[name[: -len(_SUFFIX)]] = found
+        elif not member.is_dir():
+            contents.notes.append(f"{name} is no array, and was left out")
+    return contents
+
+
+def read(path: Path, stack: contextlib.ExitStack) -> Contents:
+    with path.open("rb") as file:
+        is_archive = file.read(2) == b"PK"
+    if is_archive:
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        return read_members(path, archive.open, archive)
+    notes: list[str] = []
+    state = _read_header(lambda: path.open("rb"), path.stat().st_size, str(path), notes)
+    return Contents(state, notes=notes)
+
+
+def write_archive(file: Path | IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
+    """Not np.savez, which wants all arrays at once, and takes a name like "file" for its own."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, tensor in tensors.items():
+            # The format has no bfloat16 and the like. A field of that name holds their bits.
+            dtype = _dtypes.without_extensions(tensor.dtype, tensor.item_size)
+            header = {
+                "descr": np.lib.format.dtype_to_descr(dtype),
+                "fortran_order": False,
+                "shape": tensor.shape,
+            }
+            with archive.open(name + _SUFFIX, "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                for block in tensor.packed_blocks():
+                    member.write(block.data)
+
+
+def write(contents: Contents, output: Output) -> None:
+    output.omit_metadata(contents)
+    write_archive(output.path, flat_tensors(contents.state, ".", output))
+
+
+FORMAT = Format("NumPy", recognises, read, Writer("npz", (".npz",), write))

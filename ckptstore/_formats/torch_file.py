@@ -1,0 +1,132 @@
+"""Files of torch.save, in the zip format and the legacy one. Lightning's .ckpt is one too."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from .._memory import NDArray
+from . import torch_writing
+from .base import BLOCK_SIZE, Contents, Damaged, Format, Writer
+from .blaming import zip_names
+from .file_ranges import FileRange
+from .plain_data import to_plain
+from .torch_tensors import Tensors
+from .unpickling import unpickle
+
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_COUNT_SIZE = 8
+
+
+def _root_of(names: list[str]) -> str | None:
+    return next((n[:-8] for n in names if n.endswith("/data.pkl") and n.count("/") == 1), None)
+
+
+def _is_legacy(head: bytes) -> bool:
+    return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    return _is_legacy(head) or _root_of(zip_names(path, head)) is not None
+
+
+class _Archive:
+    """Unlike torch.load, this checks each entry's CRC."""
+
+    def __init__(self, data: FileRange) -> None:
+        self._data = data
+        self._zip = zipfile.ZipFile(data)
+        self._root = _root_of(self._zip.namelist())
+        self._checked: set[str] = set()
+
+    def entry(self, name: str) -> zipfile.ZipInfo | None:
+        try:
+            return self._zip.getinfo(f"{self._root}{name}")
+        except KeyError:
+            return None
+
+    def read(self, name: str, first: int = 0, size: int | None = None) -> NDArray:
+        entry = self.entry(name)
+        if entry is None:
+            raise Damaged(f"its entry {name} is missing")
+        size = entry.file_size if size is None else size
+        if entry.compress_type != zipfile.ZIP_STORED:
+            return np.frombuffer(self._zip.read(entry), np.uint8, size, first)
+        header = self._data.read_at(entry.header_offset, _LOCAL_HEADER.size)
+        lengths = _LOCAL_HEADER.unpack(header.data)
+        start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        wanted = self._data.read_at(start + first, size)
+        if entry.CRC and name not in self._checked:  # torch can be told to write 0 for it
+            before = self._crc(start, first, 0)
+            crc = self._crc(
+                start + first + size,
+                entry.file_size - first - size,
+                zlib.crc32(wanted.data, before),
+            )
+            if crc != entry.CRC:
+                raise Damaged(f"its entry {name} does not match its checksum")
+            if size != entry.file_size:
+                self._checked.add(name)  # other views of this storage need not read all of it again
+        return wanted
+
+    def _crc(self, start: int, size: int, crc: int) -> int:
+        for done in range(0, size, BLOCK_SIZE):
+            crc = zlib.crc32(
+                self._data.read_at(start + done, min(BLOCK_SIZE, size - done)).data, crc
+            )
+        return crc
+
+
+def read_archive(data: FileRange, source: str) -> Contents:
+    archive = _Archive(data)
+    tensors = Tensors(lambda key, first, size: archive.read(f"data/{key}", first, size))
+    if archive.entry("byteorder"):
+        tensors.is_big_endian = archive.read("byteorder").tobytes() == b"big"
+    pickled = archive.read("data.pkl").tobytes()
+    unpickled = unpickle(io.BytesIO(pickled), source, tensors.builders, tensors.persistent_load)
+    for key, size in tensors.sizes.items():
+        entry = archive.entry(f"data/{key}")
+        if entry is None or entry.file_size < size:
+            raise Damaged(f"its entry data/{key} is missing or too short")
+    state, notes = to_plain(unpickled, len(pickled))
+    return Contents(state, notes=notes)
+
+
+def _read_legacy(data: FileRange, source: str) -> Contents:
+    starts: dict[str, int] = {}
+    tensors = Tensors(lambda key, first, size: data.read_at(starts[key] + first, size))
+    file = io.BufferedReader(data)
+    for _ in ("magic", "protocol", "system"):
+        unpickle(file, source)
+    unpickled = unpickle(file, source, tensors.builders, tensors.persistent_load)
+    keys = [str(key) for key in unpickle(file, source)]
+    end = pickle_size = file.tell()
+    file.detach()
+    for key in keys:
+        starts[key] = end + _COUNT_SIZE
+        end = starts[key] + tensors.sizes[key]
+    if end > data.size or set(keys) != set(tensors.sizes):
+        raise Damaged(f"it is truncated: it has {data.size} bytes, and its tensors need {end}")
+    state, notes = to_plain(unpickled, pickle_size)
+    return Contents(state, notes=notes)
+
+
+def read(path: Path, stack: contextlib.ExitStack) -> Contents:
+    data = FileRange(stack.enter_context(path.open("rb")))
+    is_legacy = _is_legacy(data.read_at(0, min(32, data.size)).tobytes())
+    return (_read_legacy if is_legacy else read_archive)(data, str(path))
+
+
+FORMAT = Format(
+    "torch",
+    recognises,
+    read,
+    Writer("torch", (".pt", ".pth", ".bin", ".ckpt"), torch_writing.write),
+)

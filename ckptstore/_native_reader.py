@@ -1,0 +1,98 @@
+"""The reader of our own format."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable, Iterable, Sequence
+
+from . import _core
+from ._arguments import PathLike, resolve_path, thread_count
+from ._errors import CorruptCheckpointError
+from ._frameworks.base import TensorInfo
+from ._memory import Block, DType, HostData, NDArray
+from ._progress import Report
+from ._reader import Reader
+from ._tree import nodes
+
+
+class NativeReader(Reader):
+    format = "ckptstore"
+
+    def __init__(self, path: PathLike, threads: int | None = None) -> None:
+        self.path = resolve_path(path)
+        self._threads = thread_count(threads)
+        self._open: _core.Checkpoint | None = _core.Checkpoint(os.fsencode(self.path))
+        self.manifest = self._open.manifest()
+        self._infos: dict[str, TensorInfo] | None = None
+
+    def __enter__(self) -> NativeReader:
+        return self
+
+    def close(self) -> None:
+        self._open = None
+
+    @property
+    def _core(self) -> _core.Checkpoint:
+        if self._open is None:
+            raise self._closed()
+        return self._open
+
+    def __len__(self) -> int:
+        return self._core.rows()
+
+    def _index_path(self) -> str:
+        return self._core.index_path()
+
+    def infos(self) -> dict[str, TensorInfo]:
+        if self._infos is None:
+            self._infos = {entry[0]: TensorInfo._make(entry) for entry in self._core.entries()}
+        return self._infos
+
+    def find(self, name: str) -> TensorInfo | None:
+        """Without reading through the table."""
+        entry = self._core.find(name.encode("utf-8", "surrogatepass"))
+        return None if entry is None else TensorInfo._make(entry)
+
+    def tree(self) -> nodes.Node:
+        return self._parse("tree", nodes.parse)
+
+    def metadata(self) -> Any:
+        return self._parse("metadata", nodes.parse_value)
+
+    def parse_section(self, name: str, parse: Callable[[bytes], Any]) -> Any:
+        try:
+            section = self._core.section(name)
+        except CorruptCheckpointError as error:
+            if f"it has no {name}" in str(error):
+                return None
+            raise
+        try:
+            return parse(section)
+        except ValueError as error:
+            raise self._damaged_index(f"its {name} section is malformed ({error})") from None
+
+    def _parse(self, section: str, parse: Callable[[bytes], Any]) -> Any:
+        try:
+            return parse(self._core.section(section))
+        except nodes.MalformedTree as error:
+            raise self._damaged_index(f"its {section} is malformed ({error})") from None
+
+    def load(
+        self, infos: Sequence[TensorInfo], dtypes: Sequence[DType], report: Report | None = None
+    ) -> list[NDArray]:
+        return self._core.load([info.row for info in infos], dtypes, self._threads, report)
+
+    def read_into(
+        self, targets: Iterable[tuple[TensorInfo, HostData | None]], report: Report | None = None
+    ) -> None:
+        items = tuple((info.row, None, data) for info, data in targets)
+        self._core.read(items, self._threads, report)
+
+    def _fill_block(
+        self, info: TensorInfo, block: Block, array: NDArray, report: Report | None
+    ) -> None:
+        start = [axis.start for axis in block]
+        self._core.read(((info.row, start, array),), self._threads, report)
+
+    def find_damage(self, report: Report | None) -> list[tuple[str, str | None, str]]:
+        return self._core.verify(self._threads, report)

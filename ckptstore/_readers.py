@@ -1,0 +1,55 @@
+"""Opening a path in whatever format it has."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from . import _core, _formats
+from ._arguments import PathLike, resolve_path, thread_count
+from ._errors import CheckpointNotFoundError
+from ._foreign_reader import ForeignReader
+from ._formats.base import Contents, LazyTensor
+from ._native_reader import NativeReader
+from ._reader import Reader
+from ._tree import nodes
+from ._tree.encoding import Symbol
+
+
+def open_reader(path: PathLike, threads: int | None = None) -> Reader:
+    resolved = resolve_path(path)
+    try:
+        return NativeReader(resolved, threads)
+    except CheckpointNotFoundError:
+        # Our shards are safetensors files, and must not pass for a checkpoint without their index.
+        if _core.survey(os.fsencode(resolved))[0] in ("unfinished", "orphaned"):
+            raise
+        foreign = Path(resolve_path(path, keep_last_link=True))
+        found = _formats.recognise(foreign)
+        if found is None:
+            raise
+    return ForeignReader(foreign, found, thread_count(threads))
+
+
+def contents_of(reader: Reader, tree: nodes.Node | None = None) -> Contents:
+    """The reader's tree, or a pruned one, as a state of tensors that are read on demand."""
+    tensors: dict[int, LazyTensor] = {}
+
+    def make_leaf(leaf: Symbol | nodes.TensorNode) -> Any:
+        if isinstance(leaf, Symbol):
+            return leaf.as_plain_value()
+        info = reader.info_of(leaf)
+        if leaf.framework in nodes.BYTES_KINDS:
+            return nodes.BYTES_KINDS[leaf.framework](reader.read(info).tobytes())
+        if info.row not in tensors:
+            lazy = reader.lazy(info)
+            tensors[info.row] = dataclasses.replace(
+                lazy, framework=leaf.framework, options=leaf.options
+            )
+        return tensors[info.row]
+
+    state = nodes.build(reader.tree() if tree is None else tree, make_leaf)
+    weights = reader.weights(tensors) if isinstance(reader, ForeignReader) else None
+    return Contents(state, dict(reader.metadata()), list(reader.notes), weights)

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "format/table.h"
+#include "storage/storage.h"
+
+namespace ckptstore {
+
+// How many shards stay open. Each takes up to two descriptors, and macOS allows a process 256.
+constexpr size_t kMaxHeldShards = 64;
+
+// Tensors that lie in numbered files, as the reader needs them. Thread-safe.
+class TensorFiles {
+ public:
+  virtual ~TensorFiles() = default;
+
+  // A piece with no chunk hashes is read unverified.
+  virtual Tensor tensor(uint64_t row) const = 0;
+  virtual uint64_t chunk_size() const = 0;
+
+  virtual const std::vector<Shard>& shards() const = 0;
+  virtual std::string shard_path(uint64_t shard) const = 0;
+  // A shard that is missing is kCorrupt, with a cause that does not name it.
+  virtual std::shared_ptr<const ReadableFile> open_shard(uint64_t shard) const = 0;
+};
+
+}  // namespace ckptstore
