@@ -1,0 +1,141 @@
+"""An HDF5 file as nested dicts of unread tensors, with nothing outside the file followed."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import numpy as np
+
+from .. import _dtypes
+from .._memory import Block, NDArray
+from .._text import quoted
+from .base import Damaged, LazyTensor, require
+from .file_ranges import FileRange
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SYMBOL_TABLE_MESSAGE = 0x11
+
+
+class Hdf5File:
+    """`span` is the start and size of the HDF5 data, where it is only a part of `path`.
+
+    `verify` is called before each read of a tensor, where the data has a checksum elsewhere.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        stack: contextlib.ExitStack,
+        span: tuple[int, int] | None = None,
+        verify: Callable[[], None] | None = None,
+    ) -> None:
+        self._h5py = require("h5py", "keras")
+        self._path, self._verify, self._is_whole_file = path, verify, span is None
+        # HDF5's own driver would read zeros from a file that has been cut short.
+        self._window = FileRange(stack.enter_context(path.open("rb")), *(span or ()))
+        self.notes: list[str] = []
+        # By group path, which is empty for the root.
+        self.attributes: dict[str, dict[str, Any]] = {}
+        self._tensors: dict[int, Any] = {}
+        self._groups: set[int] = set()
+        with self._as_damage("it is not a whole HDF5 file"):
+            self.tree = self._group(stack.enter_context(self._h5py.File(self._window, "r")), "")
+
+    @contextlib.contextmanager
+    def _as_damage(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, LookupError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            raise Damaged(f"{what} ({error})", self._file_to_blame) from error
+
+    @property
+    def _file_to_blame(self) -> Path | None:
+        return self._path if self._is_whole_file else None
+
+    def _refuse(self, name: str, cause: str) -> Damaged:
+        return Damaged(f"{quoted(name)} {cause}, which Keras never writes", self._file_to_blame)
+
+    def _address(self, member: Any) -> int:
+        return self._h5py.h5o.get_info(member.id).addr
+
+    def _group(self, group: Any, path: str) -> dict[str, Any]:
+        address = self._address(group)
+        if address in self._groups:
+            raise self._refuse(path, "is a second link to a group")
+        self._groups.add(address)
+        self.attributes[path] = dict(group.attrs)
+        prefix = path + "/" if path else ""
+        members = {}
+        for key in group:
+            if not isinstance(group.get(key, getlink=True), self._h5py.HardLink):
+                raise self._refuse(prefix + key, "is a link to another file or place")
+            members[key] = group[key]
+
+        ages = self._name_offsets(address)
+        tree: dict[str, Any] = {}
+        for key in sorted(members, key=lambda key: ages.get(self._address(members[key]), 0)):
+            member, name = members[key], prefix + key
+            if isinstance(member, self._h5py.Group):
+                tree[key] = self._group(member, name)
+            elif isinstance(member, self._h5py.Dataset) and self._is_array(member):
+                tree[key] = self._tensors.setdefault(
+                    self._address(member), self._dataset(member, name)
+                )
+            else:
+                self.notes.append(f"{quoted(name)} is left out: it holds no numbers or strings")
+        return tree
+
+    def _is_array(self, dataset: Any) -> bool:
+        is_text = self._h5py.check_string_dtype(dataset.dtype) is not None
+        return dataset.shape is not None and (is_text or not dataset.dtype.hasobject)
+
+    def _dataset(self, dataset: Any, name: str) -> Any:
+        if dataset.external or dataset.is_virtual:
+            raise self._refuse(name, "keeps its data in another file")
+        if dataset.size and not dataset.id.get_storage_size():
+            raise Damaged(f"the data of {quoted(name)} was never written", self._file_to_blame)
+        if dataset.dtype.hasobject:
+            return np.asarray(dataset[()], object).tolist()
+        # Keras 2 does not label its bfloat16, but has no other opaque type of this size.
+        is_bfloat16 = dataset.dtype == np.dtype("V2")
+        dtype = _dtypes.to_numpy("bfloat16", 2) if is_bfloat16 else dataset.dtype
+
+        def read_block(block: Block) -> NDArray:
+            if self._verify:
+                self._verify()
+            with self._as_damage(f"{quoted(name)} cannot be read"):
+                return np.asarray(dataset[block]).view(dtype)
+
+        tensor = LazyTensor.of(dtype, dataset.shape, lambda: read_block(()))
+        tensor.read_block = read_block
+        offset = dataset.id.get_offset()
+        if self._is_whole_file and offset and dtype.kind != "S" and dtype == tensor.numpy_dtype:
+            tensor.extent = (self._path, offset)
+        return tensor
+
+    def _unpack(self, address: int, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, self._window.read_at(address, struct.calcsize(layout)).data)
+
+    def _name_offsets(self, group_address: int) -> dict[int, int]:
+        """Where each member's name lies in its group's heap, by the member's address.
+
+        Names are appended, so this is the order in which Keras saved its layers. The library
+        lists them only alphabetically. Empty for a group in any but h5py's default layout.
+        """
+        offsets: dict[int, int] = {}
+        with contextlib.suppress(Damaged):
+            version, message, root = self._unpack(group_address, "<B15xH6xQ")
+            pending = [root] if (version, message) == (1, _SYMBOL_TABLE_MESSAGE) else []
+            seen = set()
+            while pending and (node := pending.pop()) not in seen:
+                seen.add(node)
+                kind, count = self._unpack(node, "<4s2xH")
+                if kind == b"TREE":
+                    pending += self._unpack(node + 24, "<" + "8xQ" * count)
+                elif kind == b"SNOD":
+                    fields = self._unpack(node + 8, "<" + "QQ24x" * count)
+                    offsets.update(zip(fields[1::2], fields[::2]))
+        return offsets

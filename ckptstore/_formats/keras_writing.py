@@ -1,0 +1,87 @@
+"""Writes a .weights.h5 file, from a state that has its layout."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+
+from .. import _dtypes
+from .._errors import ConversionError
+from .._memory import block_shape, blocks_of_size
+from .._text import quoted
+from .._tree import containers
+from .._tree.names import child_names
+from .base import BLOCK_SIZE, Contents, LazyTensor, Output, require
+from .keras_layouts import VARIABLES
+
+
+def _entries(state: Any, name: str = "", path: str = "") -> Iterator[tuple[str, str, Any]]:
+    """The name, HDF5 path and value of each leaf, and of each empty group as an empty dict."""
+    container = containers.take_apart(state)
+    if container is None or container.kind in containers.SETS:
+        yield name, path, state
+        return
+    count = len(container.children)
+    if not count:
+        yield name, path, {}
+    names = child_names(name, container.keys, count)
+    for child_name, key, child in zip(names, container.keys or range(count), container.children):
+        # A format with flat names has joined the path with dots.
+        step = str(key).replace(".", "/") if f".{VARIABLES}." in f".{key}" else key
+        yield from _entries(child, child_name, f"{path}/{step}")
+
+
+def _obstacle(path: str, value: Any) -> str | None:
+    steps = path.split("/")[1:]
+    if not all(step.strip(".") and step.isprintable() for step in steps):
+        return "HDF5 does not allow its name"
+    if isinstance(value, dict):
+        return None
+    if not isinstance(value, LazyTensor):
+        return "the format holds only tensors"
+    if VARIABLES not in steps[:-1]:
+        return f"Keras reads only what is in a layer's '{VARIABLES}' group"
+    if not _dtypes.is_standard(value.dtype) and value.dtype != "bfloat16":
+        return f"the format has no dtype {value.dtype}"
+    return None
+
+
+def _write_tensor(file: Any, path: str, tensor: LazyTensor) -> None:
+    is_bfloat16 = tensor.dtype == "bfloat16"
+    stored = np.dtype("V2") if is_bfloat16 else tensor.numpy_dtype
+    dataset = file.create_dataset(path, tensor.shape, stored)
+    if is_bfloat16:
+        dataset.attrs["dtype"] = "bfloat16"
+    blocks = blocks_of_size(tensor.shape, tensor.item_size, BLOCK_SIZE)
+    for block, data in zip(blocks, tensor.packed_blocks()):
+        dataset[block] = data.view(stored).reshape(block_shape(block))
+
+
+def write(contents: Contents, output: Output) -> None:
+    entries = list(_entries(contents.state))
+    if not any(isinstance(v, LazyTensor) and f"/{VARIABLES}/" in path for _, path, v in entries):
+        raise ConversionError(
+            "a Keras weights file places each tensor by its layer, as in 'layers/dense/vars/0', "
+            "and these tensors have no such names. Give the Keras model that is to load it as like="
+        )
+    metadata = dict(contents.metadata)
+    layer_names = metadata.pop("keras_names", {})
+    output.omit_metadata(Contents(None, metadata))
+    with require("h5py", "keras").File(output.path, "w") as file:
+        file.create_group(VARIABLES)  # tf-keras needs it, even if empty
+        for name, path, value in entries:
+            if obstacle := _obstacle(path, value):
+                output.omit(name, obstacle)
+            elif isinstance(value, dict):
+                file.require_group(path)
+            elif path in file:
+                raise ConversionError(
+                    f"{quoted(name)} and another value would both be named {quoted(path[1:])}. "
+                    "Rename one of them, or select only one"
+                )
+            else:
+                _write_tensor(file, path, value)
+        for layer, layer_name in layer_names.items():
+            if (group := f"{layer}/{VARIABLES}") in file:
+                file[group].attrs["name"] = layer_name

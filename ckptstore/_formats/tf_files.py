@@ -1,0 +1,139 @@
+"""Finds the files of a TensorFlow checkpoint, which share a prefix that is not itself a file."""
+
+from __future__ import annotations
+
+import glob
+import re
+from pathlib import Path
+
+from .._text import quoted
+from .base import Damaged, require
+from .blaming import read_head
+
+INDEX = ".index"
+_DATA = re.compile(r"\.data-[0-9]{5}-of-([0-9]{5})")
+_TABLE_FOOTER = bytes.fromhex("57fb808b247547db")
+_MANAGER_FILE = "checkpoint"
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
+
+def _index_of(prefix: Path) -> Path:
+    return prefix.parent / (prefix.name + INDEX)
+
+
+def _data_of(prefix: Path) -> list[Path]:
+    files = prefix.parent.glob(glob.escape(prefix.name) + ".data-?????-of-?????")
+    return sorted(file for file in files if _DATA.fullmatch(file.suffix))
+
+
+def prefix_of(path: Path) -> Path:
+    is_part = path.suffix == INDEX or _DATA.fullmatch(path.suffix)
+    return path.with_suffix("") if is_part else path
+
+
+def existing(path: Path) -> list[Path]:
+    prefix = prefix_of(path)
+    return [file for file in (_index_of(prefix), *_data_of(prefix)) if file.is_file()]
+
+
+def _is_checkpoint(prefix: Path) -> bool:
+    """Either half will do, so that the loss of the other is reported as such."""
+    if _data_of(prefix):
+        return True
+    if not _index_of(prefix).is_file():
+        return False
+    with _index_of(prefix).open("rb") as index:
+        index.seek(max(_index_of(prefix).stat().st_size - len(_TABLE_FOOTER), 0))
+        return index.read() == _TABLE_FOOTER
+
+
+def _prefixes_in(directory: Path) -> list[Path]:
+    prefixes = {prefix_of(file) for file in directory.iterdir() if prefix_of(file) != file}
+    return sorted(filter(_is_checkpoint, prefixes))
+
+
+def _is_manager_file(path: Path) -> bool:
+    if path.name != _MANAGER_FILE or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(64).startswith(b"model_checkpoint_path:")
+
+
+def _is_saved_model(directory: Path) -> bool:
+    return any((directory / name).is_file() for name in _SAVED_MODEL_FILES)
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    if path.is_dir():
+        return (
+            _is_saved_model(path)
+            or _is_manager_file(path / _MANAGER_FILE)
+            or bool(_prefixes_in(path))
+            or _is_checkpoint(path)
+        )
+    if path.is_file() and prefix_of(path) == path:
+        return path.name in _SAVED_MODEL_FILES or _is_manager_file(path)
+    return _is_checkpoint(prefix_of(path))
+
+
+def find_prefix(path: Path) -> tuple[Path, list[str]]:
+    """The checkpoint that a path stands for, and notes on what else is there."""
+    if path.name in _SAVED_MODEL_FILES or _is_manager_file(path):
+        path = path.parent
+    if not path.is_dir():
+        return prefix_of(path), []
+    if _is_saved_model(path):
+        note = "only the SavedModel's variables are read, not its functions, constants or assets"
+        return path / "variables" / "variables", [note]
+    prefixes = _prefixes_in(path)
+    if _is_manager_file(path / _MANAGER_FILE):
+        latest = _latest(path)
+        others = [prefix.name for prefix in prefixes if prefix != latest]
+        note = f"{quoted(latest.name)} is read, as the latest, and not {', '.join(others)}"
+        return latest, [note] if others else []
+    if len(prefixes) > 1:
+        raise Damaged(
+            f"it has no {_MANAGER_FILE!r} file to say which checkpoint is the latest. "
+            f"Give the path of one: {', '.join(quoted(prefix.name) for prefix in prefixes)}"
+        )
+    return prefixes[0] if prefixes else path, []
+
+
+def _latest(directory: Path) -> Path:
+    messages = require("tensorflow.python.training.checkpoint_state_pb2", "tensorflow")
+    text_format = require("google.protobuf.text_format", "tensorflow")
+    file = directory / _MANAGER_FILE
+    try:
+        state = text_format.Parse(file.read_bytes(), messages.CheckpointState())
+    except (text_format.ParseError, ValueError) as error:
+        raise Damaged(f"it is truncated or malformed ({error})", file) from error
+    # The path may be absolute, and from before the directory was moved.
+    name = re.split(r"[/\\]", state.model_checkpoint_path)[-1]
+    if not name.strip("."):
+        raise Damaged("it names no checkpoint", file)
+    return directory / name
+
+
+def checked_files(prefix: Path) -> list[Path]:
+    """The index, then the data files. TensorFlow would miss one only on reading from it."""
+    index, data = _index_of(prefix), _data_of(prefix)
+    if not index.is_file():
+        raise Damaged(f"the index {quoted(index.name)} is missing")
+    if not data:
+        raise Damaged(f"the data files {quoted(prefix.name + '.data-*')} are missing")
+    for file in (index, *data):
+        if file.stat().st_size:  # a shard may hold nothing
+            read_head(file)
+    # An earlier save to this prefix may have left a set of another size.
+    counts = sorted({int(file.suffix[-5:]) for file in data})
+    missing = [
+        [
+            name
+            for name in (f"{prefix.name}.data-{i:05}-of-{count:05}" for i in range(count))
+            if not (prefix.parent / name).is_file()
+        ]
+        for count in counts
+    ]
+    if all(missing):
+        raise Damaged(f"the shard {quoted(missing[0][0])} is missing")
+    return [index, *data]
