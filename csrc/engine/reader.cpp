@@ -1,5 +1,6 @@
 #include "engine/reader.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "engine/manifest_file.h"
@@ -9,7 +10,24 @@
 namespace ckptstore {
 namespace {
 
-constexpr size_t kUsualReaders = 8;
+constexpr size_t kMaxReaders = 8;
+constexpr size_t kProbes = 8;
+
+// A device needs many requests in flight. The page cache needs only cores, and threads beyond those
+// push one another's data out of the processor's cache.
+size_t usual_readers(const TensorFiles& files, const ReadPlan& plan) {
+  const size_t step = std::max<size_t>(plan.requests.size() / kProbes, 1);
+  for (size_t i = 0; i < plan.requests.size(); i += step) {
+    const PlannedChunk& first = plan.chunks[plan.requests[i].first_chunk];
+    try {
+      const auto file = files.open_shard(first.transfer->piece->shard);
+      if (file->prefers_bulk(first.offset, kDirectThreshold)) return kMaxReaders;
+    } catch (const Error&) {
+      return kMaxReaders;  // the read itself will report it
+    }
+  }
+  return std::clamp<size_t>(usable_cores(), 2, kMaxReaders);
+}
 
 void deliver(const PlannedChunk& chunk, const std::byte* bytes, uint64_t chunk_size) {
   const Transfer& transfer = *chunk.transfer;
@@ -139,7 +157,8 @@ void read_tensors(const TensorFiles& files, const std::vector<Read>& reads, cons
                 blamed.os_error());
   };
   const ReadPlan plan(reads, files.chunk_size());
-  const Workers readers = workers.or_threads(kUsualReaders);
+  const Workers readers =
+      workers.or_threads(plan.requests.size() > 1 ? usual_readers(files, plan) : 1);
   std::vector<Buffer> bounces(readers.threads);
   run_jobs(plan.requests.size(), plan.total_size, readers, [&](size_t job, size_t worker) {
     const ReadRequest& request = plan.requests[job];
