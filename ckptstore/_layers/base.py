@@ -55,6 +55,7 @@ conv_transpose  weight (in, out/groups, *kernel), unflipped as in PyTorch, [bias
                     dilation*(kernel-1) + 1 elements; negative adds. PyTorch's is
                     [padding, padding - output_padding].
 embedding       weight (rows, width)
+                row_multiple: if the framework rounds the rows up to a multiple of this
 batch_norm      [scale], [bias], [mean], [variance], each (C,)
                 epsilon, momentum (the weight of the old value, as in Keras and Flax)
 layer_norm      [scale], [bias], in the shape of the normalised axes; epsilon
@@ -71,7 +72,7 @@ gru             likewise with 3H; gates r, z, n
 attention       query_weight, key_weight, value_weight (heads*d, in), output_weight (out, heads*d),
                 [query_bias], [key_bias], [value_bias] (heads*d,), [output_bias] (out,)
                 heads
-activation      No weights. Only GELU is listed, where it can be seen, since its two forms are easily
+activation      No weights. Only GELU is listed, where it can be seen: its two forms are easily
                 confused. function: "gelu" or "gelu_tanh". These are compared, and never paired.
 tensor          value. The engine makes one for each tensor that no layer claims.
 
@@ -144,6 +145,8 @@ class Stored(NamedTuple):
 class Model(ABC):
     """A live model. Only `assign` and `assign_optimizer` may change it. Methods raise Refusal."""
 
+    ordered = True  # whether `layers` knows their order
+
     @abstractmethod
     def layers(self) -> list[Layer]:
         """In the order of definition. Every save calls this, so it is cheap and reads no weight."""
@@ -180,6 +183,10 @@ class Model(ABC):
         `values` has every key. `format_name` is as given to `to=`; for "ckptstore", the state is
         what `restore` takes into this model. Leaves are NumPy arrays.
         """
+
+    def weight_keys(self) -> list[str]:
+        """Those of `specs`. Every save calls this too."""
+        return list(self.specs())
 
     def read_optimizer(self, optimizer: Any) -> OptimizerState:
         """One that has taken no step gives zeros for the slots that it will have, and stays as is.

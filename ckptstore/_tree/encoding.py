@@ -54,8 +54,9 @@ def check_depth(depth: int) -> None:
 
 
 class _Encoder:
-    def __init__(self, explain: Explain) -> None:
+    def __init__(self, explain: Explain, objects: dict[str, Any] | None = None) -> None:
         self._explain = explain
+        self._objects = {} if objects is None else objects
         self.sources: list[Source] = []
 
     def encode(self, value: Any, name: str, depth: int, inline: str | None) -> Any:
@@ -85,6 +86,7 @@ class _Encoder:
             check_depth(depth + 1)
             if isinstance(found, Container):
                 return self._encode_container(value, found, name, depth + 1, inline)
+            self._objects.setdefault(name, value)
             return self.encode(found.state, name, depth + 1, inline)
         except Refusal as refusal:
             raise UnsupportedStateError(f"cannot save {quoted(name)}: {refusal}") from None
@@ -119,9 +121,14 @@ def _to_json(node: Any) -> bytes:
     return json.dumps(node, separators=(",", ":"), check_circular=False).encode("ascii")
 
 
-def encode_state(state: Any, explain: Explain) -> tuple[bytes, list[Source]]:
-    """The tree holds copies of all small values; the sources still point into the state."""
-    encoder = _Encoder(explain)
+def encode_state(
+    state: Any, explain: Explain, objects: dict[str, Any] | None = None
+) -> tuple[bytes, list[Source]]:
+    """The tree holds copies of all small values; the sources still point into the state.
+
+    `objects` is given each stateful object, by its name.
+    """
+    encoder = _Encoder(explain, objects)
     return _to_json(encoder.encode(state, "", 0, None)), encoder.sources
 
 
