@@ -28,6 +28,17 @@ def _rules(context: Any, parameter: Any, given: tuple[str, ...]) -> dict[str, st
     help="ckptstore, safetensors, torch, npz, popxl, keras, tf, orbax or msgpack. "
     "[default: by the extension, or ckptstore]",
 )
+@click.option(
+    "--like",
+    type=LOCATION,
+    help="A file of the target model, whose names and layouts the weights are to take.",
+)
+@click.option(
+    "--mapping",
+    type=click.Path(dir_okay=False),
+    help="A JSON file that pairs the layers. --dry-run drafts it, if it is not there.",
+)
+@click.option("--strict/--no-strict", default=True, help="Whether each layer needs a partner.")
 @click.option("--select", metavar="GLOB", multiple=True, help="Take only these names.")
 @click.option(
     "--rename", metavar="OLD=NEW", multiple=True, callback=_rules, help="Rename a name or a prefix."
@@ -40,6 +51,8 @@ def _rules(context: Any, parameter: Any, given: tuple[str, ...]) -> dict[str, st
 @json_option
 def command(source: str, destination: str, as_json: bool, **options: Any) -> None:
     """Write a checkpoint in another format."""
+    if options["like"] is None and (options["mapping"] or not options["strict"]):
+        raise click.UsageError("--mapping and --no-strict need --like")
     try:
         target_format(Path(destination), options["to"])
         if options["dtype"] is not None:
@@ -55,6 +68,7 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
     verb = "would write" if options["dry_run"] else "wrote"
     print_lines(
         [
+            *(f"{report.layers}\n".split("\n") if report.layers else ()),
             *(f"note: {note}" for note in report.notes),
             *(f"left out {quoted(name)}: {why}" for name, why in report.omitted.items()),
             f"{verb} {counted(report.tensors, 'tensor')}, {size_text(report.bytes)}, "

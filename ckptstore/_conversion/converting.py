@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -11,6 +12,9 @@ from .._arguments import PathLike, resolve_path, whole_number
 from .._errors import ConversionError
 from .._formats.base import Contents, LazyTensor, Output, Writer
 from .._formats.flattening import leaves, mapped
+from .._layers import recording
+from .._layers.report import Report
+from .._layers.stored import StoredModel
 from .._loading import selected
 from .._memory import NDArray
 from .._progress import Progress, ProgressSetting
@@ -20,6 +24,7 @@ from .._text import printable, quoted
 from . import editing
 from .native_writing import write_native
 from .publishing import check_is_free, publish, refuse_to_replace
+from .relayering import relayered
 
 NATIVE = "ckptstore"
 
@@ -33,6 +38,7 @@ class ConvertReport:
     bytes: int  # of tensor data
     omitted: dict[str, str]  # what the format cannot hold, by name, with the reason
     notes: list[str]
+    layers: Report | None = None  # with `like`, what became of each layer
 
 
 def writers() -> dict[str, Writer]:
@@ -53,15 +59,7 @@ def target_format(path: Path, to: str | None) -> str:
     return NATIVE
 
 
-def _edited(
-    reader: Reader,
-    select: str | Iterable[str] | None,
-    weights_only: bool,
-    rename: Mapping[str, str] | None,
-) -> Contents:
-    contents = contents_of(
-        reader, None if select is None else selected(reader, reader.tree(), select)
-    )
+def _edited(contents: Contents, weights_only: bool, rename: Mapping[str, str] | None) -> Contents:
     if weights_only:
         state = editing.weights_of(contents)
         kept = set(editing.tensors_in(state).values())
@@ -102,12 +100,20 @@ def _reporting(state: Any, progress: Progress) -> Any:
 
 
 def _write(
-    reader: Reader, contents: Contents, path: Path, to: str, force: bool, shard_size: int | None
+    reader: Reader,
+    contents: Contents,
+    path: Path,
+    to: str,
+    force: bool,
+    shard_size: int | None,
+    record: bytes | None,
 ) -> dict[str, str]:
     """Returns what was omitted."""
     step, metrics = reader.manifest["step"], reader.manifest["metrics"]
     if to == NATIVE:
-        write_native(contents, str(path), force, shard_size, step=step, metrics=metrics)
+        write_native(
+            contents, str(path), force, shard_size, step=step, metrics=metrics, layers=record
+        )
         return {}
     omitted = {} if step is None else {"the step and metrics": "the format has no place for them"}
     writer = writers()[to]
@@ -134,6 +140,9 @@ def convert(
     dst: PathLike,
     *,
     to: str | None = None,
+    like: Any = None,
+    mapping: Mapping[str, str | None] | PathLike | None = None,
+    strict: bool = True,
     select: str | Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     dtype: Any = None,
@@ -147,6 +156,9 @@ def convert(
 
     Args:
         to: The format. By default `dst`'s extension decides; with none, it is "ckptstore".
+        like: A model of any framework, or a file of one. The weights get its names and layouts,
+            as in `transfer`, and are all held in memory. `like` itself is not changed.
+        mapping, strict: As in `transfer`. They need `like`.
         select: Globs over names, as in `load`.
         rename: From names, or prefixes of them, to new ones. It follows `weights_only`.
         dtype: A float dtype to which all floats are cast. Overflow is an error.
@@ -160,10 +172,26 @@ def convert(
     to = target_format(path, to)
     dtype = None if dtype is None else editing.float_dtype(dtype)
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size, 1)
+    if like is None and (mapping is not None or not strict):
+        raise ValueError("mapping and strict are about pairing layers with those of like")
     _check_destination(path, to, force)
 
-    with open_reader(src) as reader:
-        contents = _edited(reader, select, weights_only, rename)
+    with contextlib.ExitStack() as stack:
+        layers: Report | None
+        if like is None:
+            reader, layers = stack.enter_context(open_reader(src)), None
+            tree = None if select is None else selected(reader, reader.tree(), select)
+            contents = contents_of(reader, tree)
+            record = reader.parse_section(recording.SECTION, bytes) if to == NATIVE else None
+        else:
+            source = StoredModel(src, stack, select)
+            reader = source.reader
+            contents, layers, record = relayered(
+                source, like, to, stack, mapping=mapping, strict=strict, dry_run=dry_run
+            )
+        if weights_only or rename:
+            record = None  # it goes by the old names
+        contents = _edited(contents, weights_only, rename)
         if dtype is not None:
             contents.state = editing.with_dtype(contents.state, dtype)
         tensors = editing.tensors_in(contents.state)
@@ -174,13 +202,15 @@ def convert(
         if not dry_run:
             with Progress("Converting", progress, size) as shown:
                 contents.state = _reporting(contents.state, shown)
-                omitted = _write(reader, contents, path, to, force, shard_size)
+                omitted = _write(reader, contents, path, to, force, shard_size, record)
     if omitted:
         listing = "".join(f"\n  {quoted(name)}: {printable(why)}" for name, why in omitted.items())
         warnings.warn(
             f"left out of {printable(str(path))}:{listing}", OmissionWarning, stacklevel=2
         )
-    return ConvertReport(str(path), reader.format, to, len(tensors), size, omitted, contents.notes)
+    return ConvertReport(
+        str(path), reader.format, to, len(tensors), size, omitted, contents.notes, layers
+    )
 
 
 class OmissionWarning(UserWarning):
