@@ -123,7 +123,7 @@ def test_a_final_newline_in_the_manifest_is_harmless(saved, ending):
 
 @pytest.mark.parametrize("call", [ckptstore.load, ckptstore.open, ckptstore.verify])
 def test_each_kind_of_absence_has_its_own_message(tmp_path, saved, call):
-    (tmp_path / "file").write_text("")
+    (tmp_path / "file").write_text("some notes")
     (tmp_path / "web").mkdir()
     (tmp_path / "web/manifest.json").write_text('{"name": "an app"}')
     (saved / "manifest.json").unlink()
