@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
+import threading
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from .._memory import Block, NDArray
 from .._text import quoted
 from .base import Damaged, LazyTensor, require
 
 MANIFEST = "manifest.ocdbt"
+ARRAY_DETAILS = "array_metadatas/process_0"
+KEY_KIND = "random_key_impl"
 _STRINGS = "_strings.json"
 _NODE_CACHE_SIZE = 100 << 20
 
@@ -36,6 +39,33 @@ def _cause(error: Exception) -> str:
     return str(error).partition(" [")[0]
 
 
+def _covers(outer: Block, inner: Block) -> bool:
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner))
+
+
+class _DecodedChunks:
+    """A chunk, often all of an array, is decoded whole, so each thread keeps its last one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_thread: dict[int, tuple[str, Block, NDArray]] = {}
+
+    def clear(self) -> None:
+        self._by_thread.clear()
+
+    def part(
+        self, name: str, block: Block, chunks: Block, read: Callable[[Block], NDArray]
+    ) -> NDArray:
+        thread = threading.get_ident()
+        with self._lock:
+            fitting = (k for k in self._by_thread.values() if k[0] == name and _covers(k[1], block))
+            kept = next(fitting, None)
+            self._by_thread.pop(thread, None)  # frees it before more is decoded
+            _, origin, array = self._by_thread[thread] = kept or (name, chunks, read(chunks))
+        within = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(block, origin))
+        return array[tuple(within)].copy()
+
+
 class Arrays:
     """Every spec is made here, from the directory and a name. None is taken from a file."""
 
@@ -51,12 +81,10 @@ class Arrays:
         self._is_zarr3 = bool(description.get("use_zarr3"))
         # Earlier releases left out chunks of zeros, so that a lost chunk cannot be told from one.
         self._has_all_chunks = bool(description.get("store_array_data_equal_to_fill_value"))
-        self._last_read: list[tuple[str, Block, NDArray]] = []
-        stack.callback(self._last_read.clear)
-        self.notes = [
-            f"{quoted(name)} is a JAX random key, and is read as its integer data"
-            for name in _random_keys(directory)
-        ]
+        self._decoded = _DecodedChunks()
+        stack.callback(self._decoded.clear)
+        self._random_keys = _random_keys(directory)
+        self.notes: list[str] = []
 
     @contextlib.contextmanager
     def _as_damage(self, name: str) -> Iterator[None]:
@@ -97,41 +125,32 @@ class Arrays:
         with self._as_damage(name):
             store = self._open(spec)
 
+        chunk_shape = store.chunk_layout.read_chunk.shape or ()
+
         def read(block: Block = ()) -> NDArray:
             with self._as_damage(name):
                 return store[block].read().result()
 
         def read_block(block: Block) -> NDArray:
-            """A chunk, often the whole array, is decoded whole. It is kept for the next block."""
             chunks = tuple(
                 slice(axis.start // step * step, min(-(-axis.stop // step) * step, length))
-                for axis, step, length in zip(
-                    block, store.chunk_layout.read_chunk.shape, store.shape
-                )
+                for axis, step, length in zip(block, chunk_shape, store.shape)
             )
-            if chunks == block:
-                return read(block)
-            kept = next((k for k in self._last_read if k[0] == name and _covers(k[1], block)), None)
-            if kept is None:
-                self._last_read.clear()
-                kept = (name, chunks, read(chunks))
-                self._last_read.append(kept)
-            within = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(block, kept[1]))
-            return kept[2][tuple(within)].copy()
+            return read(block) if chunks == block else self._decoded.part(name, block, chunks, read)
 
         tensor = LazyTensor.of(store.dtype.numpy_dtype, store.shape, read)
         tensor.read_block = read_block
+        if name in self._random_keys:
+            tensor.options = {"prng": self._random_keys[name]}
         return tensor
 
 
-def _covers(outer: Block, inner: Block) -> bool:
-    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner))
-
-
-def _random_keys(directory: Path) -> list[str]:
+def _random_keys(directory: Path) -> dict[str, str]:
+    """The generator of each array that is a key."""
     try:
-        listed = json.loads((directory / "array_metadatas" / "process_0").read_bytes())
+        listed = json.loads((directory / ARRAY_DETAILS).read_bytes())
         arrays = [entry["array_metadata"] for entry in listed["array_metadatas"]]
-        return [a["param_name"] for a in arrays if "random_key_impl" in (a["ext_metadata"] or ())]
+        extras = {array["param_name"]: array["ext_metadata"] or {} for array in arrays}
+        return {name: str(extra[KEY_KIND]) for name, extra in extras.items() if KEY_KIND in extra}
     except (OSError, ValueError, LookupError, TypeError):
-        return []  # the file is optional, and no value depends on it
+        return {}  # the file is optional, and no value depends on it

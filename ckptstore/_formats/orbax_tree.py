@@ -20,6 +20,7 @@ from .orbax_writing import EMPTY, SEQUENCE_KEY, STEP_FILE, TREE_FILE
 _AGGREGATE = "checkpoint"
 _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
 _JSON_ITEM_FILES = ("metadata", "metrics")
+_VERSION_1_MARK = "orbax.checkpoint"
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _TREE_ENTRY = re.compile(
     r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|checkpoint"
@@ -113,8 +114,10 @@ def _read_items(step: Path, stack: contextlib.ExitStack) -> Contents:
             contents.notes.append(f"the item {quoted(name)} is left out: it is no tree or JSON")
     if not contents.state:
         raise Damaged(f"it has no {TREE_FILE} file, and no item with one", step)
-    if list(contents.state) == ["default"]:  # a manager's name for an item that was given none
-        contents.state = contents.state["default"]
+    # Orbax's names for an item that was given none.
+    unnamed = ("state", "pytree") if (step / _VERSION_1_MARK).is_file() else ("default",)
+    if len(contents.state) == 1 and next(iter(contents.state)) in unnamed:
+        (contents.state,) = contents.state.values()
     return contents
 
 

@@ -15,7 +15,7 @@ from .._text import quoted, type_name
 from .._tree import containers
 from .._tree.names import child_names
 from .base import BLOCK_SIZE, Contents, LazyTensor, Output, require
-from .orbax_arrays import database_spec, new_context, string_spec
+from .orbax_arrays import ARRAY_DETAILS, KEY_KIND, database_spec, new_context, string_spec
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
@@ -81,6 +81,7 @@ class _TreeWriter:
         self._transaction = self._tensorstore.Transaction()
         self._uncommitted = 0
         self._has_database = False
+        self._random_keys: list[dict[str, Any]] = []
 
     def write(self, state: Any) -> dict[str, Any]:
         """Writes the values, and gives their description."""
@@ -100,12 +101,21 @@ class _TreeWriter:
                 "value_metadata": {"value_type": kind, "skip_deserialize": kind in EMPTY},
             }
         self._commit()
+        self._describe_random_keys()
         return {
             "tree_metadata": entries,
             "use_ocdbt": self._has_database,
             "use_zarr3": False,
             "store_array_data_equal_to_fill_value": True,
         }
+
+    def _describe_random_keys(self) -> None:
+        """Without this, Orbax would restore a key as the integers that it is stored as."""
+        if self._random_keys:
+            file = self._directory / ARRAY_DETAILS
+            file.parent.mkdir()
+            arrays = [{"array_metadata": array} for array in self._random_keys]
+            file.write_text(json.dumps({"array_metadatas": arrays}))
 
     def _commit(self) -> None:
         self._transaction.commit_sync()
@@ -162,6 +172,15 @@ class _TreeWriter:
             spec, create=True, context=self._context, transaction=self._transaction
         ).result()
         self._has_database = True
+        if tensor.options and "prng" in tensor.options:
+            self._random_keys.append(
+                {
+                    "param_name": stored_name,
+                    "write_shape": tensor.shape,
+                    "chunk_shape": chunk,
+                    "ext_metadata": {KEY_KIND: tensor.options["prng"]},
+                }
+            )
         whole = None if tensor.read_block else tensor.read()
         for block in _chunks(tensor.shape, chunk):
             part = tensor.read_block(block) if tensor.read_block else whole[(*block, ...)]  # type: ignore[index,arg-type]

@@ -11,6 +11,9 @@ from support import assert_same, flip_bit, run_python
 
 import ckptstore
 
+# What is left out is also warned of. These tests read it from the reports.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 both_keras = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
 
 
@@ -131,7 +134,7 @@ def test_a_vocabulary_is_reported_as_left_out(tmp_path):
     layers = [keras.Input((1,), dtype="int64"), lookup, keras.layers.Embedding(5, 2)]
     keras.Sequential(layers).save(tmp_path / "m.keras")
     report = ckptstore.convert(tmp_path / "m.keras", tmp_path / "out")
-    assert "vocabulary.txt" in str(report)
+    assert "vocabulary.txt" in report.notes[0]
 
 
 @pytest.mark.parametrize(("k", "name"), [(keras, "m.weights.h5"), (tf_keras, "m.h5")])
@@ -180,7 +183,7 @@ def test_bfloat16_is_written_after_a_format_with_flat_names(tmp_path):
 def test_what_keras_would_not_read_is_reported(tmp_path, weights):
     ckptstore.save(tmp_path / "ours", {**ckptstore.load(weights), "epoch": 3, "loose": np.ones(2)})
     report = ckptstore.convert(tmp_path / "ours", tmp_path / "out.weights.h5")
-    assert "epoch" in str(report) and "loose" in str(report)
+    assert report.omitted.keys() == {"epoch", "loose"}
     assert_same(ckptstore.load(tmp_path / "out.weights.h5"), ckptstore.load(weights))
 
 

@@ -13,6 +13,9 @@ from support import assert_same
 import ckptstore
 from ckptstore._formats import flax_msgpack_writing
 
+# What is left out is also warned of. These tests read it from the reports.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 
 def tree():
     random = np.random.default_rng(0)
@@ -74,6 +77,7 @@ def test_flax_restores_what_is_written(tmp_path, chunk_size):
     assert (b"chunked" in data) == (chunk_size < tree()["arrays"]["cube"].nbytes)
 
 
+@pytest.mark.slow
 def test_a_train_state_is_restored_into_its_target(tmp_path):
     source = train_state(1)
     ckptstore.save(tmp_path / "ours", source)
@@ -86,7 +90,7 @@ def test_what_flax_cannot_hold_is_reported(tmp_path):
     odd = {"dates": np.zeros(2, "datetime64[s]"), "huge": 2**70, "labels": {1, 2}}
     ckptstore.save(tmp_path / "ours", {**odd, "w": np.ones(2)})
     report = ckptstore.convert(tmp_path / "ours", tmp_path / "out.msgpack")
-    assert all(name in str(report) for name in odd)
+    assert report.omitted.keys() == odd.keys()
     restored = serialization.msgpack_restore((tmp_path / "out.msgpack").read_bytes())
     assert_same(restored, {**dict.fromkeys(odd), "w": np.ones(2)})
 

@@ -8,10 +8,14 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import nnx, serialization
+from orbax.checkpoint import v1 as orbax_v1
 from support import assert_same, run_python
 
 import ckptstore
+
+# What is left out is also warned of. These tests read it from the reports.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def tree(seed=0):
@@ -22,6 +26,7 @@ def tree(seed=0):
         "flag": True,
         "layers": [random.normal(size=(8, 40)).astype(t) for t in (np.float32, jnp.bfloat16)],
         "name": "é",
+        "point": np.array(3, np.uint32),
         "rate": 0.5 + seed,
         "step": 2**40 + seed,
         "zeros": np.zeros(3, np.float32),
@@ -40,9 +45,16 @@ def sharded(array):
 
 @pytest.mark.parametrize("use_zarr3", [False, True])
 @pytest.mark.parametrize("use_ocdbt", [False, True])
-def test_a_tree_is_read_with_its_true_keys(path, use_ocdbt, use_zarr3):
+def test_a_tree_is_read_with_its_true_keys(tmp_path, path, use_ocdbt, use_zarr3):
     save(path, tree(), use_ocdbt=use_ocdbt, use_zarr3=use_zarr3)
     assert_same(ckptstore.load(path), tree())
+    ckptstore.convert(path, tmp_path / "ours")
+    assert_same(ckptstore.load(tmp_path / "ours"), tree())
+
+
+def test_a_save_by_the_v1_interface_is_read(path):
+    orbax_v1.save(path, {"w": np.ones(2)})
+    assert_same(ckptstore.load(path), orbax_v1.load(path))
 
 
 def test_a_sharded_array_is_read_in_any_part_and_without_jax(path):
@@ -60,10 +72,23 @@ def test_a_sharded_array_is_read_in_any_part_and_without_jax(path):
     assert json.loads(run_python(code, path).stdout) == array.tolist()
 
 
-def test_a_random_key_is_read_as_its_data_and_reported(tmp_path, path):
+def test_a_random_key_is_read_as_its_data(path):
     save(path, {"key": jax.random.key(7)})
     assert_same(ckptstore.load(path)["key"], np.asarray(jax.random.key_data(jax.random.key(7))))
-    assert "random key" in str(ckptstore.convert(path, tmp_path / "ours"))
+
+
+@pytest.mark.slow
+def test_an_nnx_model_keeps_its_random_keys_through_a_round_trip(tmp_path, path):
+    def model(seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.Linear(2, 30, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    source, target = model(1), model(2)
+    ckptstore.convert(save(tmp_path / "in", nnx.state(source)), tmp_path / "ours")
+    ckptstore.convert(tmp_path / "ours", path, to="orbax")
+    nnx.update(target, ocp.StandardCheckpointer().restore(path, nnx.state(target)))
+    assert target.layers[1].rngs.key.dtype == source.layers[1].rngs.key.dtype
+    assert_same(target(jnp.ones(2)), source(jnp.ones(2)))
 
 
 def test_a_managers_directory_step_and_item_are_read(path):
@@ -167,7 +192,7 @@ def test_what_orbax_cannot_hold_is_reported(tmp_path, path):
     kept = {"none": np.zeros((0, 2)), "small": np.ones(3, jnp.float8_e4m3fn)}
     ckptstore.save(tmp_path / "ours", {**odd, **kept})
     report = ckptstore.convert(tmp_path / "ours", path, to="orbax")
-    assert all(name in str(report) for name in odd)
+    assert report.omitted.keys() == odd.keys()
     assert_same(ocp.StandardCheckpointer().restore(path), {**dict.fromkeys(odd), **kept})
 
 

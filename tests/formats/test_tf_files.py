@@ -10,6 +10,9 @@ from support import assert_same, flip_bit
 
 import ckptstore
 
+# What is left out is also warned of. These tests read it from the reports.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 
 def arrays(seed=0):
     random = np.random.default_rng(seed)
@@ -72,7 +75,7 @@ def test_a_moved_managers_directory_gives_its_latest(tmp_path):
         manager.save(step)
     (tmp_path / "run").rename(tmp_path / "moved")
     assert ckptstore.load(tmp_path / "moved")["net"]["step"] == 9
-    assert "ckpt-10" in str(ckptstore.convert(tmp_path / "moved", tmp_path / "out"))
+    assert "ckpt-10" in ckptstore.convert(tmp_path / "moved", tmp_path / "out").notes[0]
 
     (tmp_path / "moved" / "checkpoint").unlink()
     with pytest.raises(ckptstore.CheckpointError, match="'ckpt-10', 'ckpt-9'"):
@@ -105,7 +108,7 @@ def test_strings_and_tables_make_the_round_trip(tmp_path):
 def test_an_iterators_state_is_reported_as_left_out(tmp_path):
     batches = iter(tf.data.Dataset.range(5))
     tf.train.Checkpoint(batches=batches, net=module_of(arrays())).write(str(tmp_path / "in"))
-    assert "batches" in str(ckptstore.convert(tmp_path / "in", tmp_path / "ours"))
+    assert "batches" in ckptstore.convert(tmp_path / "in", tmp_path / "ours").notes[0]
     assert_same(ckptstore.load(tmp_path / "ours")["net"], arrays())
 
 
@@ -149,7 +152,7 @@ def test_any_state_is_written_by_name(tmp_path):
     odd = {"nothing": None, "dates": np.zeros(2, "datetime64[s]")}
     ckptstore.save(tmp_path / "ours", {"net": arrays(), "epoch": 3, "note": "é", **odd})
     report = ckptstore.convert(tmp_path / "ours", tmp_path / "out", to="tf")
-    assert all(name in str(report) for name in odd)
+    assert report.omitted.keys() == odd.keys()
     reader = tf.train.load_checkpoint(str(tmp_path / "out"))
     assert_same({n: np.asarray(reader.get_tensor(f"net/{n}")) for n in arrays()}, arrays())
     assert (reader.get_tensor("epoch"), reader.get_tensor("note")) == (3, "é".encode())
