@@ -8,7 +8,9 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/saving.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/saving.md", "docs/training.md", "docs/conversion.md"]
+)
 def test_a_page_s_examples_run(tmp_path, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

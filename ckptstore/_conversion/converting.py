@@ -11,7 +11,7 @@ from .. import _core, _formats
 from .._arguments import PathLike, resolve_path, whole_number
 from .._errors import ConversionError
 from .._formats.base import Contents, LazyTensor, Output, Writer
-from .._formats.flattening import leaves, mapped
+from .._formats.flattening import mapped
 from .._layers import recording
 from .._layers.report import Report
 from .._layers.stored import StoredModel
@@ -63,14 +63,11 @@ def _edited(contents: Contents, weights_only: bool, rename: Mapping[str, str] | 
     if weights_only:
         state = editing.weights_of(contents)
         kept = set(editing.tensors_in(state).values())
-        gone = (
-            name
-            for name, _, leaf in leaves(contents.state)
-            if isinstance(leaf, LazyTensor) and leaf not in kept
-        )
-        holders = dict.fromkeys(name.partition("/")[0] for name in gone)
-        if holders:
-            contents.notes.append(f"left out as not being weights: tensors in {list(holders)}")
+        gone = [
+            name for name, each in editing.tensors_in(contents.state).items() if each not in kept
+        ]
+        if gone:
+            contents.notes.append(f"{len(gone)} tensors are not weights, such as {quoted(gone[0])}")
         contents.state, contents.weights = state, None
     if rename:
         contents.state = editing.with_new_names(contents.state, rename)

@@ -19,8 +19,11 @@ BLOCK_SIZE = 16 << 20
 class Damaged(Exception):
     """A file is truncated, malformed or missing. The message need not name the file."""
 
-    def __init__(self, cause: str, file: Path | None = None) -> None:
+    way_out = "Fetch it again, or use a backup"
+
+    def __init__(self, cause: str, file: Path | None = None, way_out: str | None = None) -> None:
         super().__init__(cause)
+        self.way_out = way_out or self.way_out
         self.file = file  # if it is not the path that the user gave
 
 

@@ -30,9 +30,10 @@ def blaming(path: Path, tensor: str | None = None) -> Iterator[None]:
             file, cause = error.file or path, str(error)
         elif isinstance(error, FileNotFoundError) and error.filename:
             file, cause = error.filename, "it is missing"
+        way_out = (error if isinstance(error, Damaged) else Damaged).way_out
         subject = "" if tensor is None else f"cannot read tensor {quoted(tensor)}: "
         raise CorruptCheckpointError(
-            subject + printable(f"{file} cannot be used: {cause}. Fetch it again, or use a backup")
+            subject + printable(f"{file} cannot be used: {cause}. {way_out}")
         ) from error
 
 
@@ -43,7 +44,7 @@ def read_head(path: Path) -> bytes:
     if not head:
         raise Damaged("it is empty", path)
     if head.startswith(b"version https://git-lfs"):
-        raise Damaged("it is a Git LFS pointer, not the data; `git lfs pull` gets that", path)
+        raise Damaged("it is a Git LFS pointer, not the data", path, "Run `git lfs pull`")
     return head
 
 

@@ -30,7 +30,10 @@ def contents_of(files: Sequence[Hdf5File]) -> Contents:
     elif any(path.rpartition("/")[2] == VARIABLES for path in groups):
         contents = _numbered_weights(files)
     else:
-        raise Damaged("it is an HDF5 file, but has none of the groups that Keras writes")
+        raise Damaged(
+            "it is an HDF5 file, but has none of the groups that Keras writes",
+            way_out="Read it with h5py",
+        )
     contents.notes += [note for file in files for note in file.notes]
     return contents
 

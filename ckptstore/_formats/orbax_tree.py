@@ -73,7 +73,7 @@ def _custom_metadata(description: Any) -> dict[str, Any]:
 
 def _read(path: Path, stack: contextlib.ExitStack) -> Contents:
     if any(_UNFINISHED in part.name for part in (path.resolve(), path.resolve().parent)):
-        raise Damaged("Orbax never finished saving it. Use an earlier step")
+        raise Damaged("Orbax never finished saving it", way_out="Use an earlier step")
     if _is_tree(path):
         contents = _read_tree(path, stack)
     elif _is_step(path):

@@ -19,6 +19,7 @@ from .flattening import flat_tensors
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_SIZE = 100_000_000
 _METADATA = "__metadata__"
+_USUAL = {"format": "pt"}  # some releases of transformers refuse a file without it
 _PAIRS = "float4_e2m1fn_x2"  # safetensors counts its elements singly
 _DTYPES = {
     "BOOL": ("bool", 1),
@@ -75,6 +76,8 @@ def read(path: Path, stack: contextlib.ExitStack) -> Contents:
             raise Damaged("it is truncated within its header")
         header = json.loads(file.read(length))
     metadata = header.pop(_METADATA, None) or {}
+    # It says nothing of the data, and the writer puts it back.
+    metadata = {key: value for key, value in metadata.items() if (key, value) not in _USUAL.items()}
     state = {name: _tensor(name, entry, path, data_start) for name, entry in header.items()}
     for begin, after in sorted(entry["data_offsets"] for entry in header.values()):
         if data_start + begin != end:
@@ -83,7 +86,7 @@ def read(path: Path, stack: contextlib.ExitStack) -> Contents:
     if size != end:
         harm = "truncated" if size < end else "too long"
         raise Damaged(f"it is {harm}: it has {size} bytes, and its header describes {end}")
-    return Contents(state, dict(metadata))
+    return Contents(state, metadata)
 
 
 def tensors_to_write(contents: Contents, output: Output) -> dict[str, LazyTensor]:
@@ -98,7 +101,7 @@ def tensors_to_write(contents: Contents, output: Output) -> dict[str, LazyTensor
 
 
 def metadata_to_write(metadata: Mapping[Any, Any], output: Output) -> dict[str, str]:
-    kept = {"format": "pt"}  # some releases of transformers refuse a file without it
+    kept = dict(_USUAL)
     for key, value in metadata.items():
         if isinstance(key, str) and isinstance(value, str):
             kept[key] = value

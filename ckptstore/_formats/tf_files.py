@@ -93,8 +93,8 @@ def find_prefix(path: Path) -> tuple[Path, list[str]]:
         return latest, [note] if others else []
     if len(prefixes) > 1:
         raise Damaged(
-            f"it has no {_MANAGER_FILE!r} file to say which checkpoint is the latest. "
-            f"Give the path of one: {', '.join(quoted(prefix.name) for prefix in prefixes)}"
+            f"it has no {_MANAGER_FILE!r} file to say which checkpoint is the latest",
+            way_out=f"Give the path of one: {', '.join(quoted(prefix.name) for prefix in prefixes)}",
         )
     return prefixes[0] if prefixes else path, []
 

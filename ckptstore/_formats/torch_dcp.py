@@ -42,7 +42,10 @@ def _locate(directory: Path, fields: dict[str, Any]) -> _Stored:
     if Path(name).name != name:
         raise Damaged(f"it names {name!r}, which is no file in its directory")
     if fields.get("transform_descriptors"):
-        raise Damaged(f"its data went through {fields['transform_descriptors']}; save it without")
+        raise Damaged(
+            f"its data went through {fields['transform_descriptors']}",
+            way_out="Save it without extensions",
+        )
     stored = _Stored(directory / name, fields["offset"], fields["length"])
     if stored.file.stat().st_size < stored.offset + stored.length:
         read_head(stored.file)
