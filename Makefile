@@ -23,7 +23,9 @@ test-cpp: core
 	$(BUILD)/core_tests
 
 test-install: $(VENV)/dev.stamp
-	tests/install/run.sh
+	tests/install/packages.sh
+	tests/install/sdk_tensorflow.sh
+	tests/install/sdk_torch.sh
 
 lint: core $(VENV)/dev.stamp
 	$(VENV)/bin/ruff check .

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable, Hashable, Mapping, NamedTuple
 
-from . import _frameworks
+import numpy as np
+
+from . import _dtypes, _frameworks
 from ._errors import Refusal, UnsupportedStateError
 from ._frameworks.base import Framework, Stateful, TensorInfo, Whole
+from ._memory import NDArray
 from ._reader import Reader
 from ._text import quoted, tensor_text
 from ._transfer import Fill, NewArrays, make_symbol
@@ -44,6 +48,16 @@ def _holds_only_values(value: Any, depth: int) -> bool:
     return container.kind != "namedtuple" and all(
         _holds_only_values(child, depth + 1) for child in container.children
     )
+
+
+def _as_scalar(value: Any, dtype: str) -> NDArray | None:
+    """A step count is a Python number until the first jitted step. None unless it fits exactly."""
+    if type(value) not in (bool, int, float) or not _dtypes.is_standard(dtype):
+        return None
+    with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
+        scalar = np.array(value, dtype)
+        return scalar if scalar.item() == value else None
+    return None
 
 
 def _arrays_in(state: Any, name: str) -> dict[str, Any]:
@@ -134,7 +148,7 @@ class Match:
         if isinstance(node, TensorNode):
             info = self._reader.info_of(node)
             return tensor_text(info.dtype, info.shape)
-        return f"a {type(node.value).__name__ if isinstance(node, Value) else node.kind}"
+        return type(node.value).__name__ if isinstance(node, Value) else node.kind
 
     def _take_whole(self, whole: Whole, name: str) -> Result:
         node = self._stored.get(name)
@@ -168,7 +182,7 @@ class Match:
         node = self._stored.get(name)
         if node is not None and (target is None or self._has_only_small_leaves(node)):
             return self._take_whole(Whole(), name)
-        return self._keep(target, name, self._versus(node, f"a {type(target).__name__}"))
+        return self._keep(target, name, self._versus(node, type(target).__name__))
 
     def _versus(self, node: Node | None, wanted: str) -> str | None:
         return node and f"the checkpoint has {self._describe(node)}, the target {wanted}"
@@ -216,6 +230,11 @@ class Match:
     def _match_array(self, target: Any, framework: Framework, name: str) -> Result:
         wanted = framework.describe(target)
         node = self._stored.get(name)
+        if isinstance(node, Value) and not wanted[1] and not framework.mutable:
+            scalar = _as_scalar(node.value, wanted[0])
+            if scalar is not None and framework.destination(target) is None:
+                self._use(node)
+                return lambda: framework.wrap(scalar, wanted[0], None, None, target)
         info = self._reader.info_of(node) if isinstance(node, TensorNode) else None
         if not isinstance(node, TensorNode) or info is None or (info.dtype, info.shape) != wanted:
             return self._keep(target, name, self._versus(node, tensor_text(*wanted)))

@@ -77,6 +77,7 @@ class Store:
         self._saver = Saver()
         self._damaged: set[str] = set()
         self._has_saved = False
+        self._has_checked_monitor = False
 
     def __enter__(self) -> Store:
         return self
@@ -348,7 +349,10 @@ class Store:
 
     def _check_monitor(self, metrics: Mapping[str, float]) -> None:
         monitor = self._retention.monitor
-        if self._retention.keep_best and monitor not in metrics and self.best_step() is None:
+        if self._has_checked_monitor or not self._retention.keep_best or not metrics:
+            return
+        self._has_checked_monitor = True
+        if monitor not in metrics and self.best_step() is None:
             warnings.warn(
                 f"keep_best has nothing to rank: no step has the metric {monitor!r} yet "
                 f"(this one has {sorted(metrics)})",

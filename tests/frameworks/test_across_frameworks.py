@@ -104,6 +104,15 @@ def test_jax_takes_integers_that_fit_and_says_so(path):
         assert ckptstore.load(path, framework="jax").tolist() == [-5, 2**31 - 1]
 
 
+def test_a_number_restores_into_a_jax_scalar_only_if_it_fits_exactly(path):
+    ckptstore.save(path, [3, 2**40, 0.1])
+    target = [jax.ShapeDtypeStruct((), dtype) for dtype in ("i4", "i4", "f4")]
+    with pytest.warns(UserWarning):
+        result = ckptstore.restore(path, target, strict=False)
+    assert_same(result.state[0], jnp.array(3, "i4"))
+    assert result.mismatched == ["1", "2"]
+
+
 def test_a_missing_framework_is_an_error_that_suggests_numpy(path):
     ckptstore.save(path, [torch.ones(2), torch.float32])
     code = """
