@@ -94,7 +94,7 @@ def find_prefix(path: Path) -> tuple[Path, list[str]]:
     if len(prefixes) > 1:
         raise Damaged(
             f"it has no {_MANAGER_FILE!r} file to say which checkpoint is the latest",
-            way_out=f"Give the path of one: {', '.join(quoted(prefix.name) for prefix in prefixes)}",
+            way_out=f"Give the path of one: {', '.join(quoted(each.name) for each in prefixes)}",
         )
     return prefixes[0] if prefixes else path, []
 

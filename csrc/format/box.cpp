@@ -104,7 +104,7 @@ std::vector<Box> split(const Shape& shape, uint64_t max_elements) {
   if (step <= max_elements) return {Box::whole(shape)};
   size_t cut = 0;
   while ((step /= shape[cut]) > max_elements) ++cut;
-  const uint64_t rows = max_elements / step;
+  const uint64_t rows = max_elements / std::max<uint64_t>(step, 1);
 
   std::vector<Box> boxes;
   Box box = Box::whole(shape);

@@ -90,10 +90,9 @@ py::dict to_dict(const Manifest& manifest) {
 }
 
 void translate_errors() {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
       const py::object raised =
           py::module_::import("ckptstore._errors")
