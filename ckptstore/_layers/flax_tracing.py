@@ -30,7 +30,7 @@ def gelu_layers(jaxpr: Any) -> list[Layer]:
         if equation.primitive.name == "erfc":
             forms.append(False)
         elif equation.primitive.name == "mul" and any(
-            not getattr(each, "shape", ()) and abs(float(each) - _GELU_CUBIC_TERM) < 1e-6
+            not getattr(each, "shape", ()) and abs(complex(each) - _GELU_CUBIC_TERM) < 1e-6
             for each in constants
         ):
             forms.append(True)

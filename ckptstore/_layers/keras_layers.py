@@ -166,7 +166,8 @@ def _settings(part: Part) -> dict[str, Any]:
     if part.family == "attention":
         return {"heads": part.shapes["query_kernel"][-2]}
     if part.family in _NORMS:
-        found = {name: float(config[name]) for name in ("epsilon", "momentum") if name in config}
+        numbers = [name for name in ("epsilon", "momentum") if name in config]
+        found: dict[str, Any] = {name: float(config[name]) for name in numbers}
         if part.family == "group_norm" and config.get("groups", -1) != -1:
             found["groups"] = config["groups"]
         return found

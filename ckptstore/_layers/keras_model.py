@@ -137,7 +137,7 @@ class KerasModel(Model):
             directions = {"": layer}
         found = {}
         for suffix, rnn in directions.items():
-            cell = getattr(rnn, "cell", None)
+            cell: Any = getattr(rnn, "cell", None)
             cells = cell.cells if is_a(cell, "StackedRNNCells") else [cell]
             for level, each in enumerate(cells):
                 if _family(each) not in _RECURRENT:

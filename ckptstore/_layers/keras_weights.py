@@ -37,7 +37,7 @@ def kernel_from_neutral(weight: NDArray) -> NDArray:
 
 def attention_to_neutral(own: Arrays) -> Arrays:
     """From roles such as "query_kernel", in which the heads have an axis of their own."""
-    neutral = {}
+    neutral: Arrays = {}
     for name in PROJECTIONS:
         kernel = own[f"{name}_kernel"]
         require_rank("attention", kernel, 3)
