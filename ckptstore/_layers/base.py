@@ -184,6 +184,10 @@ class Model(ABC):
         what `restore` takes into this model. Leaves are NumPy arrays.
         """
 
+    def widened(self) -> dict[str, str]:
+        """The true dtype of each weight that `specs` gives as float32 because NumPy lacks it."""
+        return {}
+
     def weight_keys(self) -> list[str]:
         """Those of `specs`. Every save calls this too."""
         return list(self.specs())

@@ -119,6 +119,7 @@ def compare(
     expected: tuple[Any, Arrays], found: tuple[Any, Arrays], links: list[Link], sides: list[Side]
 ) -> Check:
     dtypes = {spec.dtype.name for side in sides for spec in side.specs.values()}
+    dtypes.update(name for side in sides for name in side.widened.values())
     tolerance = max(_HALF_PRECISION_TOLERANCE.get(each, _TOLERANCE) for each in dtypes)
     # An attention layer's output is that of its last projection.
     partners = {

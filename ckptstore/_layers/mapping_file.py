@@ -9,6 +9,7 @@ from typing import Any, Mapping
 from .._errors import ConversionError
 from .._text import printable
 from .base import UNKNOWN, Layer
+from .kinds import TENSOR
 from .pairing import Pairing
 from .planning import Instructions
 from .sides import Side, label
@@ -95,7 +96,10 @@ def _entry(layer: Layer, partner: str | None) -> dict[str, Any]:
 
 def draft(path: Any, source: Side, target: Side, pairing: Pairing) -> None:
     """With what is known filled in, and a line for each layer."""
-    partners = {link.source.name: link.target.name for link in pairing.links}
+    # To pair a loose tensor here is to vouch for its layout, which is for the user to do.
+    partners = {
+        link.source.name: link.target.name for link in pairing.links if link.source.kind != TENSOR
+    }
     lines = [
         f"    {json.dumps(layer.name)}: "
         + json.dumps(_entry(layer, partners.get(layer.name, _UNDECIDED)))

@@ -35,7 +35,7 @@ def _as_roles(dense: Arrays, part: str, blanks: Arrays) -> Arrays:
     """The inverse of _part_of."""
     if not part:
         return dense
-    neutral = {}
+    neutral: Arrays = {}
     for role, array in dense.items():
         roles = [f"{each}_{role}" for each in kinds.PARTS[part]]
         ends = np.cumsum([len(blanks[each]) for each in roles])
@@ -143,6 +143,12 @@ class Mover:
             if weight is not given["weight"]:
                 given["weight"] = weight
                 pair.actions.append("inputs reordered for the Flatten before it")
+        if pair.kind in kinds.NORMS:
+            ends = (self._source, link.source.layer), (self._target, link.target.layer)
+            moved = {role: flattened.norm_reordered(each, *ends) for role, each in given.items()}
+            if any(moved[role] is not given[role] for role in given):
+                given = moved
+                pair.actions.append("reordered for the Flatten before it")
         return given
 
     def _check_droppable(self, role: str, array: NDArray) -> None:
@@ -173,6 +179,10 @@ class Mover:
             if value is not array:
                 casts.add(f"cast from {array.dtype} to {spec.dtype}")
                 exact &= np.array_equal(value.astype(array.dtype), array)
+            narrow = None if self._moments else self._target.widened.get(key)
+            if narrow and narrow not in self._source.widened.values():
+                casts.add(f"cast from {spec.dtype} to {narrow}")
+                exact = False
             earlier = self.values.setdefault(key, value)
             if earlier is not value and earlier.tobytes() != value.tobytes():
                 raise Refusal(

@@ -89,5 +89,9 @@ def moved_state(source: Side, target: Side, plan: Plan, optimizers: Any) -> Opti
             plan.report.differences.append(Difference("optimizer", setting, wanted, found, fix))
     _note_fresh(plan, given, own)
     _note_other_paths(source, target, plan, own.kind)
+    if given.step is None and own.step is not None and own.kind == "adam":
+        plan.report.notes.append(
+            "The source's optimizer counts no steps, so the target's count stays"
+        )
     step = own.step if given.step is None else given.step
     return dataclasses.replace(own, step=step, slots=slots)

@@ -12,7 +12,7 @@ from .._errors import ConversionError
 from . import kinds
 from .base import UNKNOWN, Layer
 from .sides import Side, label
-from .torch_names import shared_start
+from .torch_names import is_named, shared_start
 
 _SEPARATORS = re.compile(r"[./_]+")
 WAY_OUT = "Give the layers the same names, or pair them with mapping= or a mapping file"
@@ -156,7 +156,8 @@ class Pairing:
         for source_depth, target_depth in itertools.product(*depths):
             ours = _by_plain_name(self._free(sources), source_depth)
             theirs = _by_plain_name(self._free(targets), target_depth)
-            found = [(layer, theirs[name]) for name, layer in ours.items() if name in theirs]
+            names = [name for name in ours if name in theirs and (any_name or is_named(name))]
+            found = [(ours[name], theirs[name]) for name in names]
             found = [(a, b) for a, b in found if any_name or (a.named and b.named)]
             best = max(best, found, key=len)
         for source, target in best:
@@ -219,7 +220,7 @@ class Pairing:
         side = self._source if role == "source" else self._target
         ends: list[End] = [getattr(link, role) for link in self.links]
         covered = {key for end in ends for key in end.layer.tensors.values()}
-        parts = collections.defaultdict(list)
+        parts: dict[int, list[str]] = collections.defaultdict(list)
         for end in ends:
             parts[id(end.layer)] += kinds.PARTS.get(end.part, kinds.PROJECTIONS)
         names = []

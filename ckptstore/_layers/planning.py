@@ -33,14 +33,16 @@ class Plan(NamedTuple):
 
 
 def _why_invalid(layer: Layer, setting: str, value: Any) -> str | None:
-    known = ("kind", _TRANSPOSED, *kinds.SETTINGS, *kinds.LAYOUT_SETTINGS)
+    known = ("kind", _TRANSPOSED, "transpose_kernel", *kinds.SETTINGS, *kinds.LAYOUT_SETTINGS)
     if setting not in known:
         return f"there is no such setting. There are {', '.join(known)}"
-    choices = {
+    choices_by_setting: dict[str, list[Any]] = {
         "kind": layer.candidates or [layer.kind],
         _TRANSPOSED: [True, False],
+        "transpose_kernel": [True, False],
         "flattened_order": ["channels_first", "channels_last"],
-    }.get(setting)
+    }
+    choices = choices_by_setting.get(setting)
     if choices and value not in choices:
         return f"it can be {' or '.join(map(repr, choices))}"
     if setting in _WHOLE_NUMBERS and (type(value) is not int or value < 0):

@@ -10,20 +10,17 @@ import numpy as np
 
 from .._errors import Refusal
 from .._frameworks.popxl_objects import Session
-from .base import UNKNOWN, Arrays, Layer, Mapping, Model, Spec, Stored
+from . import popxl_optimizers
+from .base import UNKNOWN, Arrays, Layer, Mapping, Model, OptimizerState, Spec, Stored
+from .popxl_optimizers import is_optimizer_state
 from .torch_names import by_module
 
 _EMBEDDING_ROW_MULTIPLE = 16
-_OPTIMIZER_SLOTS = ("first_order", "second_order", "step")
 _KINDS_BY_RANK = {
     1: ["layer_norm", "group_norm"],
     2: ["dense", "embedding"],
     4: ["conv"],
 }
-
-
-def _is_optimizer_state(key: str) -> bool:
-    return key.rpartition(".")[2] in _OPTIMIZER_SLOTS
 
 
 def _layers(specs: dict[str, Spec]) -> Iterator[Layer]:
@@ -32,7 +29,7 @@ def _layers(specs: dict[str, Spec]) -> Iterator[Layer]:
         candidates = ["dense"] if rank == 2 and "bias" in own else _KINDS_BY_RANK.get(rank)
         if candidates:
             kind = UNKNOWN if len(candidates) > 1 else candidates[0]
-            tensors = {role: own[role] for role in ("weight", "bias") if role in own}
+            tensors = {role: key for role, key in own.items() if role in ("weight", "bias")}
             settings = (
                 {"row_multiple": _EMBEDDING_ROW_MULTIPLE} if "embedding" in candidates else {}
             )
@@ -44,11 +41,11 @@ class PopxlModel(Model):
     ordered = False  # popxl_addons sorts the keys
 
     def __init__(self, session: Any) -> None:
-        self._session = Session(session)
+        self._value, self._session = session, Session(session)
         self._variables = {
             self._PREFIX + key: each
             for key, each in self._session.variables.items()
-            if not _is_optimizer_state(key)
+            if not is_optimizer_state(key)
         }
 
     def layers(self) -> list[Layer]:
@@ -91,6 +88,14 @@ class PopxlModel(Model):
         fields = self._session.fields
         return {"variables": variables, **({"session_state": fields.state()} if fields else {})}, {}
 
+    def read_optimizer(self, optimizer: Any) -> OptimizerState:
+        if optimizer is not self._value:
+            raise Refusal("PopXL keeps it among the variables, so pass the session itself for it")
+        return popxl_optimizers.read(self._session.read(), self._variables)
+
+    def assign_optimizer(self, optimizer: Any, state: OptimizerState) -> None:
+        self._session.write(popxl_optimizers.to_write(self._session.read(), self._variables, state))
+
 
 class PopxlMapping(Mapping):
     name = "popxl"
@@ -131,9 +136,17 @@ class PopxlMapping(Mapping):
         )
         if format_name != "popxl" and not (specs and is_session):
             return None
-        ignored = [key for key in specs if _is_optimizer_state(key)]
-        weights = {key: spec for key, spec in specs.items() if not _is_optimizer_state(key)}
+        ignored = [key for key in specs if is_optimizer_state(key)]
+        weights = {key: spec for key, spec in specs.items() if not is_optimizer_state(key)}
         return Stored(list(_layers(weights)), False, ignored)
+
+    def stored_optimizer(
+        self, name: str, state: Any, layers: list[Layer], record: Any
+    ) -> OptimizerState:
+        if not isinstance(state, dict):
+            raise Refusal("PopXL keeps it among the variables, so give the name of those")
+        keys = [key for layer in layers for key in layer.tensors.values()]
+        return popxl_optimizers.read(state.get("variables", state), keys)
 
 
 MAPPING = PopxlMapping()

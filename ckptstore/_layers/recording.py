@@ -25,19 +25,18 @@ class Recorded(NamedTuple):
 
 def _entry(layer: Layer) -> dict[str, Any]:
     # Members that have their default are left out.
-    return {
-        key: value
-        for key, value in vars(layer).items()
-        if value not in ({}, []) and value is not True
-    }
+    entry = {key: value for key, value in vars(layer).items() if value or key == "name"}
+    if not entry.pop("named", False):
+        entry["named"] = False
+    return entry
 
 
 def describe(name: str, framework: str, model: Model, saved: dict[str, Any]) -> str:
-    layers = list(map(_entry, model.layers()))
     found = Recorded(
-        name, framework, model.ordered, layers, model.weight_keys(), model.record(saved)
-    )  # type: ignore[arg-type]
-    return json.dumps(found._asdict(), separators=(",", ":"), allow_nan=False)
+        name, framework, model.ordered, model.layers(), model.weight_keys(), model.record(saved)
+    )
+    entry = {**found._asdict(), "layers": list(map(_entry, found.layers))}
+    return json.dumps(entry, separators=(",", ":"), allow_nan=False)
 
 
 def section_of(descriptions: list[str]) -> bytes | None:
@@ -78,7 +77,7 @@ def parse(section: bytes) -> list[Recorded]:
             model = Recorded(*(entry[name] for name in Recorded._fields))
             layers = [
                 Layer(**{"tensors": {}, **{key: each[key] for key in members if key in each}})
-                for each in model.layers  # type: ignore[attr-defined,index,operator]
+                for each in entry["layers"]
             ]
             models.append(model._replace(layers=layers))
         if all(map(_is_well_formed, models)):

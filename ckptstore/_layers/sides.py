@@ -40,6 +40,7 @@ class Side:
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.widened = self.model.widened() if self.model else {}
         self.activations = [each for each in self.layers if each.kind == kinds.ACTIVATION]
         self.layers = [each for each in self.layers if each.kind != kinds.ACTIVATION]
         claimed = {key for layer in self.layers for key in layer.tensors.values()}

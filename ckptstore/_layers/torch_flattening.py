@@ -38,7 +38,7 @@ class _Map(NamedTuple):
     flattened: dict[str, Any] | None = None
 
 
-class _Tracer(torch.overrides.TorchFunctionMode):
+class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._maps: dict[int, _Map] = {}

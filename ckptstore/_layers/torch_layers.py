@@ -51,9 +51,9 @@ def _kind_and_settings(module: Any) -> tuple[str, dict[str, Any]] | None:
         return "layer_norm", {"epsilon": module.eps}
     if isinstance(module, nn.GroupNorm):
         return "group_norm", {"epsilon": module.eps, "groups": module.num_groups}
-    if isinstance(module, getattr(nn, "RMSNorm", ())):
+    if hasattr(nn, "RMSNorm") and isinstance(module, nn.RMSNorm):
         usual = torch.finfo(torch.float32).eps
-        return "rms_norm", {"epsilon": usual if module.eps is None else module.eps}  # type: ignore[attr-defined]
+        return "rms_norm", {"epsilon": usual if module.eps is None else module.eps}
     return None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 import numpy as np
 import torch
@@ -56,64 +56,64 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
-def _walk(module: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each module under the name that a save gives it; a shared one under each of its names."""
-    yield name, module
+def _walk(module: Any, name: str, found: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Adds each module under the name that a save gives it; a shared one under all its names."""
+    found.append((name, module))
     for child_name, child in module._modules.items():
         if child is not None:
-            yield from _walk(child, name if wraps(module, child_name) else _join(name, child_name))
-
-
-def _own_tensors(module: Any) -> dict[str, Any]:
-    """Without touching them, at which PopTorch would download."""
-    left_out = module._non_persistent_buffers_set
-    tensors = {**module._parameters, **module._buffers}
-    return {
-        name: each for name, each in tensors.items() if each is not None and name not in left_out
-    }
+            _walk(child, name if wraps(module, child_name) else _join(name, child_name), found)
+    return found
 
 
 class TorchModel(Model):
     def __init__(self, value: Any, inputs: tuple[Any, ...] | None) -> None:
         self._value, self._inputs = value, inputs
         self._root = value if isinstance(value, nn.Module) else value.model
-        self._modules = list(_walk(self._root))
+        self._modules = _walk(self._root, "", [])
         self._keys: dict[int, str] = {}  # a tied tensor has the first of its names
         self._all_keys: dict[str, str] = {}
+        self._own_keys: dict[int, dict[str, str]] = {}
         for name, module in self._modules:
-            for own, tensor in _own_tensors(module).items():
-                key = _join(name, own)
-                self._all_keys[key] = self._keys.setdefault(id(tensor), key)
+            own_keys = self._own_keys[id(module)] = {}
+            # The tensors are not touched, since PopTorch would download them.
+            for own, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and own not in module._non_persistent_buffers_set:
+                    key = _join(name, own)
+                    own_keys[own] = self._all_keys[key] = self._keys.setdefault(id(tensor), key)
         self._described: list[tuple[Any, Layer]] = []
-
-    def _keys_in(self, module: Any, deep: bool) -> dict[str, str]:
-        return {
-            _join(name, own): self._keys[id(tensor)]
-            for name, each in (_walk(module) if deep else [("", module)])
-            for own, tensor in _own_tensors(each).items()
-        }
 
     def layers(self) -> list[Layer]:
         flattened = self._flattened()
+        whole_classes = (nn.MultiheadAttention, *REGISTERED)
         seen: set[int] = set()
         self._described = []
         for name, module in self._modules:
             if id(module) in seen:
                 continue
-            is_whole = isinstance(module, (nn.MultiheadAttention, *REGISTERED))
-            seen.update([id(each) for _, each in _walk(module)] if is_whole else [id(module)])
-            keys = self._keys_in(module, deep=is_whole)
-            registered = registered_layer(module, name, keys) if is_whole else None
+            seen.add(id(module))
+            keys, registered = self._own_keys[id(module)], None
+            if isinstance(module, whole_classes):
+                within = _walk(module, "", [])
+                seen.update(id(each) for _, each in within)
+                keys = {
+                    _join(path, own): key
+                    for path, each in within
+                    for own, key in self._own_keys[id(each)].items()
+                }
+                registered = registered_layer(module, name, keys)
+            elif not keys and "GELU" not in type(module).__name__:
+                continue
             for layer in [registered] if registered else layers_of(module, name, keys):
-                layer.settings.update(flattened.get(id(module), {}))
+                layer.settings.update(flattened.get(id(module), ()))
                 self._described.append((module, layer))
         return [layer for _, layer in self._described]
 
     def _flattened(self) -> dict[int, dict[str, Any]]:
         modules = [module for _, module in self._modules]
+        if not any(issubclass(each, nn.modules.conv._ConvNd) for each in set(map(type, modules))):
+            return {}
         found = torch_flattening.by_definition(each for each in modules if not each._modules)
-        has_convolution = any(isinstance(each, nn.modules.conv._ConvNd) for each in modules)
-        if self._inputs is not None and has_convolution:
+        if self._inputs is not None:
             # If the inputs do not fit, the check itself says so.
             with contextlib.suppress(Exception):
                 call = functools.partial(self._call, self._inputs)
@@ -138,6 +138,13 @@ class TorchModel(Model):
     def specs(self) -> dict[str, Spec]:
         tensors = self._tensors(self._state()[1])
         return {key: Spec(tuple(each.shape), _numpy_dtype(each)) for key, each in tensors.items()}
+
+    def widened(self) -> dict[str, str]:
+        names = {
+            key: (str(each.dtype)[len("torch.") :], _numpy_dtype(each).name)
+            for key, each in self._tensors(self._state()[1]).items()
+        }
+        return {key: own for key, (own, given) in names.items() if own != given}
 
     def weight_keys(self) -> list[str]:
         # A mask is told from a bias by its rank, which only a bias of a known layer need not show.

@@ -25,7 +25,7 @@ def is_weight(key: str, rank: int) -> bool:
 
 def is_named(name: str) -> bool:
     """The positions in a Sequential are no names."""
-    return not all(part.isdigit() or not part for part in name.split("."))
+    return bool(name.strip("0123456789."))
 
 
 def recurrent_layers(name: str, kind: str, keys: dict[str, str]) -> Iterator[Layer]:

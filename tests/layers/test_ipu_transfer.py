@@ -40,7 +40,9 @@ def popxl_session():
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         made = {f"fwd.{key}": popxl.variable(np.ones(shape, "f4")) for key, shape in SHAPES.items()}
-        made["optim.wide.bias.first_order"] = popxl.variable(np.ones(6, "f4"))
+        for key, shape in SHAPES.items():
+            for slot, size in {"first_order": shape, "second_order": shape, "step": ()}.items():
+                made[f"optim.{key}.{slot}"] = popxl.variable(np.zeros(size, "f4"))
         source = popxl.h2d_stream((2, 4), popxl.float32, name="x")
         sink = popxl.d2h_stream((2, 6), popxl.float32, name="y")
         x = popxl.ops.host_load(source) @ made["fwd.square.weight"]
@@ -95,6 +97,27 @@ def test_a_pytorch_checkpoint_becomes_files_that_a_session_loads(like, tmp_path)
     ckptstore.convert(tmp_path / "torch", tmp_path / "out", to="popxl", like=like)
     session.load_checkpoint(str(tmp_path / "out"), report_missing="error")
     assert_runs_alike(session, source)
+
+
+@pytest.mark.parametrize("route", ["live", "checkpoint"])
+def test_adam_s_state_goes_to_popxl_and_back(route, path):
+    source, session, back = randomised(torch_model()), popxl_session(), torch_model()
+    ours, theirs = (torch.optim.Adam(each.parameters()) for each in (source, back))
+    for _ in range(3):
+        sum(each.square().sum() for each in source.parameters()).backward()
+        ours.step()
+    ckptstore.transfer(source, session, optimizers=(ours, session))
+    values = {k: session.get_tensor_data(v) for k, v in session.state.to_dict().items()}
+    moment = ours.state[source.square.weight]["exp_avg_sq"]
+    np.testing.assert_array_equal(values["optim.square.weight.second_order"], moment.T)
+    assert values["optim.conv.bias.step"] == 3
+
+    ckptstore.save(path, session)
+    given = (session, session) if route == "live" else (path, "variables")
+    ckptstore.transfer(given[0], back, optimizers=(given[1], theirs))
+    torch.testing.assert_close(
+        *(each.state_dict()["state"] for each in (ours, theirs)), rtol=0, atol=0
+    )
 
 
 def test_sorted_keys_are_not_taken_for_the_order_of_layers():

@@ -49,6 +49,8 @@ def test_positions_in_a_sequential_are_no_names():
     target = nn.Sequential(nn.Identity(), nn.Linear(4, 4), nn.Linear(4, 4))
     ckptstore.transfer(source, target)
     assert same(source, target)
+    ckptstore.transfer(named(features=source), named(net=randomised(target, 1)))
+    assert same(source, target)
 
 
 def test_a_mapping_overrules_names_and_may_pair_blocks():

@@ -167,3 +167,23 @@ def test_a_faulty_mapping_file(text, cause, tmp_path):
     model = named(a=nn.Linear(2, 2))
     with pytest.raises(ConversionError, match=cause):
         ckptstore.transfer(model, model, mapping=tmp_path / "map.json")
+
+
+def test_two_files_with_no_order_do_not_hide_a_flatten(tmp_path):
+    source = named(conv=nn.Conv1d(2, 3, 1), flatten=nn.Flatten(), fc=nn.Linear(6, 2))
+    shapes = {"conv": (1, 2, 3), "fc": (6, 2)}
+    like = {
+        name: {"kernel": np.zeros(shape, "f4"), "bias": np.zeros(shape[-1], "f4")}
+        for name, shape in shapes.items()
+    }
+    ckptstore.save(tmp_path / "linen", {"params": like})
+    safetensors.torch.save_file(source.state_dict(), tmp_path / "in.safetensors")
+    paths = tmp_path / "in.safetensors", tmp_path / "out"
+    mapping = tmp_path / "map.json"
+    mapping.write_text('{"layers": {"conv": {"kind": "conv"}}}')
+    with pytest.raises(ConversionError, match="may follow the convolution 'conv'"):
+        ckptstore.convert(*paths, like=tmp_path / "linen", mapping=mapping)
+    mapping.write_text('{"layers": {"conv": {"kind": "conv"}, "fc": {"flattened_channels": 3}}}')
+    ckptstore.convert(*paths, like=tmp_path / "linen", mapping=mapping)
+    kernel = ckptstore.load(paths[1])["params"]["fc"]["kernel"]
+    np.testing.assert_array_equal(kernel, source.fc.weight.detach().T[[0, 2, 4, 1, 3, 5]])
