@@ -67,7 +67,9 @@ def _like_file(like: StoredModel, to: str, values: Arrays) -> tuple[Contents, by
     if like.recorded and to != "ckptstore":  # other loaders want the model alone
         return Contents(part_of(state, like.recorded.name)), None
     record = like.reader.parse_section(recording.SECTION, bytes)
-    return Contents(state, contents.metadata, [], replaced(contents.weights)), record
+    # A .keras archive's config describes the model, and was never part of its weights.
+    metadata = {key: each for key, each in contents.metadata.items() if key != "keras_config"}
+    return Contents(state, metadata, [], replaced(contents.weights)), record
 
 
 def relayered(

@@ -56,10 +56,10 @@ def _channels(ends: Ends, width: int) -> int:
         count = _output_channels(side, convolution)
         if 1 < count < width and width % count == 0:
             raise Refusal(
-                f"it may follow the convolution {label(convolution.name)}, and neither side shows "
-                "whether its input is that feature map flattened, which the two frameworks order "
-                f"differently. Pass check= with live models, or {how_to_say}, or the same in a "
-                f"mapping file: N is {count} if it is, and 0 if not"
+                f"it may follow the convolution {label(convolution.name)}, and neither side "
+                "shows whether its input is that feature map flattened, which the two frameworks "
+                f"order differently. Pass check= with live models, or {how_to_say}, or the same "
+                f"in a mapping file: N is {count} if it is, and 0 if not"
             )
     return 0
 

@@ -11,8 +11,8 @@ from typing import Mapping, NamedTuple, Sequence
 from .._errors import ConversionError
 from . import kinds
 from .base import UNKNOWN, Layer
+from .dotted_names import is_named, shared_start
 from .sides import Side, label
-from .torch_names import is_named, shared_start
 
 _SEPARATORS = re.compile(r"[./_]+")
 WAY_OUT = "Give the layers the same names, or pair them with mapping= or a mapping file"

@@ -12,8 +12,8 @@ from .._errors import Refusal
 from .._frameworks.popxl_objects import Session
 from . import popxl_optimizers
 from .base import UNKNOWN, Arrays, Layer, Mapping, Model, OptimizerState, Spec, Stored
+from .dotted_names import by_module
 from .popxl_optimizers import is_optimizer_state
-from .torch_names import by_module
 
 _EMBEDDING_ROW_MULTIPLE = 16
 _KINDS_BY_RANK = {

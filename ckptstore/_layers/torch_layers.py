@@ -9,7 +9,8 @@ from torch import nn
 
 from . import kinds
 from .base import Layer
-from .torch_names import ATTENTION_ROLES, PLAIN_ROLES, is_named, recurrent_layers
+from .dotted_names import is_named
+from .torch_names import ATTENTION_ROLES, PLAIN_ROLES, recurrent_layers
 
 _GELU_CLASSES = {
     "GELUActivation": "gelu",

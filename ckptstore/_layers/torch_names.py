@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
 from . import kinds
 from .base import UNKNOWN, Layer, Spec, Stored
+from .dotted_names import by_module, is_named
 
 _RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh))(?:_(l\d+(?:_reverse)?))?")
 _IN_PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -21,11 +21,6 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 
 def is_weight(key: str, rank: int) -> bool:
     return not _NO_WEIGHT.search(key) and not (key.endswith("attn.bias") and rank == 4)
-
-
-def is_named(name: str) -> bool:
-    """The positions in a Sequential are no names."""
-    return bool(name.strip("0123456789."))
 
 
 def recurrent_layers(name: str, kind: str, keys: dict[str, str]) -> Iterator[Layer]:
@@ -43,21 +38,6 @@ def recurrent_layers(name: str, kind: str, keys: dict[str, str]) -> Iterator[Lay
             settings["reset_after"] = True
         full_name = f"{name}.{level}".lstrip(".") if len(levels) > 1 else name
         yield Layer(full_name, kind, levels[level], settings, named=is_named(name))
-
-
-def shared_start(paths: list[list[str]]) -> list[str]:
-    return [step[0] for step in itertools.takewhile(lambda step: len(set(step)) == 1, zip(*paths))]
-
-
-def by_module(keys: Iterable[str]) -> dict[str, dict[str, str]]:
-    """Each key, by its module's dotted name and its own, without whatever holds them all."""
-    paths = {key: key.split("/") for key in keys}
-    skipped = len(shared_start([path[:-1] for path in paths.values()]))
-    modules: dict[str, dict[str, str]] = {}
-    for key, path in paths.items():
-        module, _, own = ".".join(path[skipped:]).rpartition(".")
-        modules.setdefault(module, {})[own] = key
-    return modules
 
 
 def _candidates(own: dict[str, str], specs: dict[str, Spec]) -> list[str]:
