@@ -7,7 +7,6 @@ from typing import Any, Callable, Iterable, Sequence
 
 from . import _core
 from ._arguments import PathLike, resolve_path, thread_count
-from ._errors import CorruptCheckpointError
 from ._frameworks.base import TensorInfo
 from ._memory import Block, DType, HostData, NDArray
 from ._progress import Report
@@ -60,12 +59,9 @@ class NativeReader(Reader):
         return self._parse("metadata", nodes.parse_value)
 
     def parse_section(self, name: str, parse: Callable[[bytes], Any]) -> Any:
-        try:
-            section = self._core.section(name)
-        except CorruptCheckpointError as error:
-            if f"it has no {name}" in str(error):
-                return None
-            raise
+        if not self._core.has_section(name):
+            return None
+        section = self._core.section(name)
         try:
             return parse(section)
         except ValueError as error:

@@ -78,9 +78,8 @@ std::vector<Tensor> Checkpoint::all() const {
 
 Buffer Checkpoint::section(std::string_view name) const {
   return from_index([&] {
-    const auto found = std::find_if(manifest_.sections.begin(), manifest_.sections.end(),
-                                    [&](const Section& section) { return section.name == name; });
-    if (found == manifest_.sections.end()) throw_corrupt("it has no " + std::string(name));
+    const Section* found = manifest_.section(name);
+    if (found == nullptr) throw_corrupt("it has no " + std::string(name));
     if (index_->size() < found->offset + found->size) throw_corrupt("it is truncated");
     Buffer bytes(found->size);
     index_->read(found->offset, found->size, bytes.data());

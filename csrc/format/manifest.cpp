@@ -111,6 +111,13 @@ uint64_t Manifest::stored_bytes() const {
   return total;
 }
 
+const Section* Manifest::section(std::string_view name) const {
+  for (const Section& each : sections) {
+    if (each.name == name) return &each;
+  }
+  return nullptr;
+}
+
 std::string encode_manifest(const Manifest& manifest) {
   const JsonBuilder json;
   auto* root = json.root();

@@ -45,6 +45,8 @@ struct Manifest {
 
   // The size of the index and the shards together.
   uint64_t stored_bytes() const;
+  // Null if there is none.
+  const Section* section(std::string_view name) const;
 };
 
 std::string encode_manifest(const Manifest& manifest);

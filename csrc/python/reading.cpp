@@ -123,6 +123,10 @@ void bind_reading(py::module_& module) {
       .def("manifest", [](const Checkpoint& self) { return to_dict(self.manifest()); })
       .def("index_path", [](const Checkpoint& self) { return to_text(self.index_path()); })
       .def("rows", &Checkpoint::rows)
+      .def("has_section",
+           [](const Checkpoint& self, const std::string& name) {
+             return self.manifest().section(name) != nullptr;
+           })
       .def("section", &read_section)
       .def("find", &find_entry)
       .def("entries", &all_entries)
