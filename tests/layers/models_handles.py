@@ -13,6 +13,14 @@ import ckptstore
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
+def unfilled():
+    """Options for an NNX layer, since a random initializer compiles a program for each shape."""
+    return {
+        "kernel_init": lambda key, shape, dtype: jax.device_put(np.zeros(shape, dtype)),
+        "rngs": nnx.Rngs(0),
+    }
+
+
 class Handle:
     """`model` is what `transfer` takes."""
 

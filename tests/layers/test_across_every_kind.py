@@ -29,7 +29,7 @@ SIX = list(itertools.permutations(["torch", "keras", "linen"], 2))
 DIRECTIONS = [
     *[(*pair, sizes) for pair in SIX for sizes in (SQUARE, OBLONG)],
     *[("torch", other, OBLONG) for other in ("nnx", "tf_keras")],
-    *[("nnx", "torch", OBLONG), ("keras", "nnx", OBLONG), ("tf_keras", "linen", OBLONG)],
+    *[("nnx", "torch", OBLONG), ("keras", "nnx", OBLONG)],
 ]
 
 

@@ -15,6 +15,7 @@ from models_handles import (
     TorchHandle,
     channels_first,
     largest_error,
+    unfilled,
 )
 from torch import nn
 
@@ -115,9 +116,8 @@ class InLinen(LinenHandle):
 
 class InNnx(NnxHandle):
     def __init__(self, kind):
-        rngs = nnx.Rngs(0)
-        conv = nnx.Conv(2, 3, (3, 3), padding="VALID", rngs=rngs)
-        back = nnx.Linear(18, 3, rngs=rngs), nnx.Linear(3, 3, rngs=rngs)
+        conv = nnx.Conv(2, 3, (3, 3), padding="VALID", **unfilled())
+        back = nnx.Linear(18, 3, **unfilled()), nnx.Linear(3, 3, **unfilled())
         super().__init__(nnx.Sequential(conv, nnx.tanh, flatten, *back))
         self.optimizer = nnx.Optimizer(self.model, OPTIMIZERS[kind]["optax"](), wrt=nnx.Param)
 

@@ -15,6 +15,7 @@ from models_handles import (
     channels_first,
     channels_last,
     largest_error,
+    unfilled,
 )
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -120,7 +121,7 @@ def test_a_transposed_convolution_is_flipped_as_flax_needs(transposes):
     source = in_torch(nn.ConvTranspose2d(4, 4, 3, stride=2))
     options = {"padding": "VALID", "transpose_kernel": transposes}
     assert_handled(source, in_linen(IMAGE, linen.ConvTranspose(4, (3, 3), 2, **options)), IMAGE)
-    layer = nnx.ConvTranspose(4, 4, (3, 3), 2, rngs=nnx.Rngs(0), **options)
+    layer = nnx.ConvTranspose(4, 4, (3, 3), 2, **options, **unfilled())
     assert_handled(source, in_nnx(layer), IMAGE)
 
 
@@ -171,9 +172,9 @@ class TorchByView(nn.Module):
 
 
 def test_a_flattening_that_neither_side_shows_is_refused_until_a_run_shows_it():
-    source, rngs = TorchHandle(TorchByView()).randomised(), nnx.Rngs(0)
-    conv = nnx.Conv(4, 3, (3, 3), padding="VALID", rngs=rngs)
-    target = in_nnx(conv, flatten, nnx.Linear(48, 2, rngs=rngs))
+    source = TorchHandle(TorchByView()).randomised()
+    conv = nnx.Conv(4, 3, (3, 3), padding="VALID", **unfilled())
+    target = in_nnx(conv, flatten, nnx.Linear(48, 2, **unfilled()))
     assert_refused(source, target, "flattened_channels")
     assert assert_handled(source, target, IMAGE, check=channels_first(IMAGE)).check.ok
 
@@ -257,7 +258,7 @@ def test_an_lstm_that_runs_backwards_is_refused():
 
 def test_the_gru_of_nnx_takes_only_what_needs_no_recurrent_bias():
     source = in_torch(Recurrent(nn.GRU))
-    target = in_nnx(nnx.RNN(nnx.GRUCell(4, 3, rngs=nnx.Rngs(0))))
+    target = in_nnx(nnx.RNN(nnx.GRUCell(4, 3, **unfilled())))
     assert_refused(source, target, "no recurrent bias")
     source.model[0].rnn.bias_hh_l0.data[6:] = 0
     assert_handled(source, target, SEQUENCE)
@@ -315,7 +316,7 @@ def test_the_other_form_of_gelu_is_reported():
     exact, approximate = (in_torch(nn.Linear(4, 4), nn.GELU(form)) for form in ("none", "tanh"))
     for flax_model in [
         in_linen(VECTOR, linen.Dense(4), linen.gelu),
-        in_nnx(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.gelu),
+        in_nnx(nnx.Linear(4, 4, **unfilled()), nnx.gelu),
     ]:
         assert fixes(exact, flax_model) == ["gelu(x, approximate=False)"]
         assert_handled(approximate, flax_model, VECTOR)
@@ -367,8 +368,8 @@ def test_jax_is_not_given_values_that_it_would_narrow_in_silence():
 
 class Two(nnx.Module):
     def __init__(self):
-        self.zeta = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
-        self.alpha = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+        self.zeta = nnx.Linear(4, 4, **unfilled())
+        self.alpha = nnx.Linear(4, 4, **unfilled())
 
     def __call__(self, x):
         return self.alpha(self.zeta(x))
@@ -417,10 +418,13 @@ class MixedInLinen(linen.Module):
 
 
 def mixed_in_nnx():
-    rngs = nnx.Rngs(0)
-    rnns = [nnx.RNN(nnx.OptimizedLSTMCell(4, 2, rngs=rngs)) for _ in range(2)]
-    back = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(4, 2, rngs=rngs)
-    return in_nnx(nnx.Linear(4, 4, rngs=rngs), nnx.relu, nnx.Bidirectional(*rnns), *back)
+    rnns = [nnx.RNN(nnx.OptimizedLSTMCell(4, 2, **unfilled())) for _ in range(2)]
+    back = (
+        nnx.BatchNorm(4, rngs=nnx.Rngs(0)),
+        nnx.Dropout(0.5, rngs=nnx.Rngs(0)),
+        nnx.Linear(4, 2, **unfilled()),
+    )
+    return in_nnx(nnx.Linear(4, 4, **unfilled()), nnx.relu, nnx.Bidirectional(*rnns), *back)
 
 
 @pytest.mark.slow
