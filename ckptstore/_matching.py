@@ -42,6 +42,8 @@ def _holds_only_values(value: Any, depth: int) -> bool:
 
 def _as_scalar(value: Any, dtype: str) -> NDArray | None:
     """A step count is a Python number until the first jitted step. None unless it fits exactly."""
+    if isinstance(value, np.generic):
+        return np.asarray(value) if value.dtype.name == dtype else None
     if type(value) not in (bool, int, float) or not _dtypes.is_standard(dtype):
         return None
     with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
@@ -50,15 +52,20 @@ def _as_scalar(value: Any, dtype: str) -> NDArray | None:
     return None
 
 
-def _arrays_in(state: Any, name: str) -> dict[str, Any]:
-    container = containers.take_apart(state)
-    if container is None:
-        return {name: state} if _frameworks.of_array(state) else {}
+def _parts(node: Node, like: Any) -> tuple[Container | None, list[Any]]:
+    """The container that `like` is, and its counterpart or None for each child of the node."""
+    if not isinstance(node, Branch):
+        return None, []
+    container = containers.take_apart(like)
+    if container is None and node.kind == "pytree":
+        container = _frameworks.as_pytree(like)
     found = {}
-    names = child_names(name, container.keys, len(container.children))
-    for child_name, child in zip(names, container.children):
-        found.update(_arrays_in(child, child_name))
-    return found
+    if container is not None:
+        found = dict(
+            zip(child_names("", container.keys, len(container.children)), container.children)
+        )
+    names = child_names("", node.keys, len(node.children))
+    return container if list(found) == names else None, [found.get(name) for name in names]
 
 
 class Match:
@@ -148,21 +155,27 @@ class Match:
         if node is None:
             return self._keep(whole.like, name)
         self._use(node)
-        likes = _arrays_in(whole.like, name)
-        keys = {}
-        for child_name, child in nodes.walk(node, name):
-            if isinstance(child, TensorNode):
-                like = likes.get(child_name)
-                owner = None if like is None else _frameworks.of_array(like)
-                framework = owner.name if owner else whole.framework
-                keys[id(child)] = self.new_arrays.order(child, framework, like)
+        return self._take(node, whole.like, whole.framework)
 
-        def make_leaf(leaf: Symbol | TensorNode) -> Any:
-            if isinstance(leaf, Symbol):
-                return make_symbol(self._reader, leaf, None)
-            return self.new_arrays[keys[id(leaf)]]
-
-        return lambda: nodes.build(node, make_leaf)
+    def _take(self, node: Node, like: Any, framework: str | None) -> Result:
+        """What is stored, with the frameworks, devices and classes that `like` has for it."""
+        if isinstance(node, Value):
+            return lambda: node.value
+        if isinstance(node, Symbol):
+            return lambda: make_symbol(self._reader, node, None)
+        if isinstance(node, TensorNode):
+            owner = None if like is None else _frameworks.of_array(like)
+            key = self.new_arrays.order(
+                node, owner.name if owner else framework, like if owner else None
+            )
+            return lambda: self.new_arrays[key]
+        container, likes = _parts(node, like)
+        results = [self._take(*each, framework) for each in zip(node.children, likes)]
+        if container is not None and node.kind == container.kind in ("namedtuple", "pytree"):
+            return lambda: container.rebuild([result() for result in results])
+        return lambda: containers.build(
+            node.kind, node.keys, [each() for each in results], node.options
+        )
 
     def _has_only_small_leaves(self, node: Node) -> bool:
         """Numbers often turn into 0-d arrays during training, as a step count or a loss does."""
@@ -224,6 +237,8 @@ class Match:
         wanted = framework.describe(target)
         node = self._stored.get(name)
         if isinstance(node, Value) and not wanted[1] and not framework.mutable:
+            if getattr(target, "weak_type", False) and type(node.value) is float:
+                return self._take_whole(Whole(), name)  # JAX's stand-in for a Python float
             scalar = _as_scalar(node.value, wanted[0])
             if scalar is not None and framework.destination(target) is None:
                 self._use(node)

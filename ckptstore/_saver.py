@@ -78,10 +78,13 @@ class Saver:
         self._lock = threading.RLock()
         self._arena = _core.Arena()
         self._pending: PendingSave | None = None
+        self._is_taken = False
 
     def _is_in_callback(self) -> bool:
         pending = self._pending
-        return pending is not None and pending._thread is threading.current_thread()
+        if pending is None or pending.done():
+            return False
+        return pending._thread is threading.current_thread()
 
     def wait(self) -> SaveResult | None:
         """Raises the failure of the save in flight, unless its own `result` already has."""
@@ -107,6 +110,12 @@ class Saver:
             writer.snapshot(self._arena)
             pending = PendingSave(writer, time.perf_counter() - called)
             earlier, self._pending = self._pending, pending
+            if not threading.main_thread().is_alive():
+                # The interpreter is exiting, and would not wait for a new thread.
+                pending._thread = threading.current_thread()
+                pending._run(writer, time.perf_counter() - called)
+                pending.result()
+                return pending
             try:
                 pending._thread.start()
             except RuntimeError:  # no thread could be made
@@ -125,9 +134,18 @@ class Saver:
         if self._is_in_callback():
             raise RuntimeError("on_commit cannot start a background save, or close its own store")
         with self._lock:
-            if self._pending is not None:
-                self._pending._finished.wait()
-            yield
+            if self._is_taken:  # by this very thread, since it holds the lock
+                raise RuntimeError(
+                    "a signal handler cannot start a background save, or close a store, in the "
+                    "middle of another. Use ckptstore.Preemption, and save from the loop"
+                )
+            self._is_taken = True
+            try:
+                if self._pending is not None:
+                    self._pending._finished.wait()
+                yield
+            finally:
+                self._is_taken = False
 
 
 def _forget_the_parents_saves() -> None:

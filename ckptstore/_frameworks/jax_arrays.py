@@ -86,7 +86,10 @@ def _placement(device: Any, like: Any) -> Any:
         return like.sharding if getattr(like, "committed", True) else None
     if isinstance(device, str):
         platform, _, number = device.partition(":")
-        return jax.local_devices(backend=platform)[int(number or 0)]
+        try:
+            return jax.local_devices(backend=platform)[int(number or 0)]
+        except (RuntimeError, IndexError):
+            raise ValueError(f"JAX has no device {device!r}, only {jax.local_devices()}") from None
     return device
 
 

@@ -112,6 +112,8 @@ class TorchArrays(Framework):
         device = device if like is None else like.device
         if device is None or torch.device(device).type == "cpu":
             return None
+        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"device={device!r} was asked for, and PyTorch finds no CUDA device")
         return torch.empty(info.shape, dtype=_DTYPES[info.dtype], device=device)
 
     def copy(self, array: Any) -> Any:
@@ -120,12 +122,15 @@ class TorchArrays(Framework):
     def to_symbol(self, value: Any) -> Symbol | None:
         if isinstance(value, torch.Size):
             return Symbol(self.name, "Size", list(value))
+        if type(value) is type(torch.__version__):
+            return Symbol(self.name, "version", str(value))
         if isinstance(value, (torch.dtype, torch.device)):
             return Symbol(self.name, type(value).__name__, str(value).replace("torch.", ""))
         return None
 
     def from_symbol(self, symbol: Symbol) -> Any:
         makers = {"Size": torch.Size, "device": torch.device, "dtype": _DTYPES.__getitem__}
+        makers["version"] = type(torch.__version__)
         try:
             return makers[symbol.kind](symbol.plain)
         except (KeyError, TypeError, RuntimeError):

@@ -20,7 +20,10 @@ _PER_ELEMENT = frozenset(
     | {"grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"}
 )
 # Settings that tell one algorithm from another, and that no release has added or dropped.
-_ALGORITHM_SETTINGS = frozenset({"betas", "nesterov", "centered", "rho", "etas", "lr_decay", "t0"})
+_ALGORITHM_SETTINGS = frozenset(
+    {"betas", "amsgrad", "momentum_decay", "nesterov", "dampening", "centered", "rho", "etas"}
+    | {"lr_decay", "t0"}
+)
 
 
 def wraps(module: Any, child: str) -> bool:
@@ -37,6 +40,25 @@ def _plain_key(module: Any, key: str) -> str:
             kept.append(part)
         module = getattr(module, "_modules", {}).get(part)
     return ".".join(kept)
+
+
+def _sizes_itself(module: Any) -> bool:
+    """Quantisation's observers size their buffers by the first batch, or by what they load."""
+    return type(module).__module__.startswith("torch.ao.quantization.") and not module._parameters
+
+
+def _as_saved(value: Any, stored: Any, parameter: Any) -> Any:
+    """An optimizer's tensor, with its stored dtype and its parameter's order in memory.
+
+    load_state_dict would round the float32 moments of bfloat16 weights, and fused kernels take a
+    moment to be laid out as its weight is.
+    """
+    if value.dtype != stored.dtype:
+        value = stored.to(value.device)
+    is_per_element = not torch.nn.parameter.is_lazy(parameter) and value.shape == parameter.shape
+    if is_per_element and not parameter.is_contiguous() and value.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+    return value
 
 
 class Module(Stateful):
@@ -60,8 +82,12 @@ class Module(Stateful):
 
     def template(self, stored: Callable[[], Any]) -> Any:
         state = self.state()
+        modules = self._module.named_modules() if isinstance(self._module, torch.nn.Module) else ()
+        owners = self._with_plain_keys(dict(modules))
         for key, value in state.items():
-            if torch.nn.parameter.is_lazy(value):
+            if torch.nn.parameter.is_lazy(value) or _sizes_itself(
+                owners.get(key.rpartition(".")[0])
+            ):
                 state[key] = Whole(value, "torch")
             elif key.rpartition(".")[2] == "_extra_state":
                 state[key] = Whole(value)
@@ -103,7 +129,13 @@ class Optimizer(Stateful):
         if not isinstance(stored, TensorInfo):
             return Whole(framework="torch")
         built_in = type(self._optimizer).__module__.startswith("torch.optim")
-        if built_in and name in _PER_ELEMENT and stored.shape != tuple(parameter.shape):
+        has_shape = not torch.nn.parameter.is_lazy(parameter)
+        if (
+            built_in
+            and has_shape
+            and name in _PER_ELEMENT
+            and stored.shape != tuple(parameter.shape)
+        ):
             raise Refusal(
                 f"the checkpoint's {name} of parameter {key} is "
                 f"{tensor_text(stored.dtype, stored.shape)}, for a shape of {list(parameter.shape)}"
@@ -137,18 +169,12 @@ class Optimizer(Stateful):
 
     def load(self, state: Any) -> None:
         self._optimizer.load_state_dict(state)
-        # load_state_dict casts to each parameter's dtype, which would round float32 moments of
-        # bfloat16 weights.
         for key, parameter in self._parameters(state["param_groups"]).items():
             live = self._optimizer.state.get(parameter, {})
             for name, value in live.items():
                 stored = state["state"].get(key, {}).get(name)
-                if (
-                    torch.is_tensor(value)
-                    and torch.is_tensor(stored)
-                    and value.dtype != stored.dtype
-                ):
-                    live[name] = stored.to(value.device)
+                if torch.is_tensor(value) and torch.is_tensor(stored):
+                    live[name] = _as_saved(value, stored, parameter)
 
 
 def without_code(state: Any) -> Any:

@@ -79,7 +79,12 @@ class StoreDirectory:
 
     def at(self, step: int) -> StepDirectory:
         path = self.path_of(step)
-        return StepDirectory(step, path, *_core.survey(os.fsencode(path)))
+        condition, marks = _core.survey(os.fsencode(path))
+        if os.path.islink(path):
+            # It is some other run's step: a mark keeps retention away from it.
+            marks.append("link")
+            condition = condition if os.path.exists(path) else "orphaned"
+        return StepDirectory(step, path, condition, marks)
 
     def numbers(self) -> list[int]:
         """Of all step directories, committed or not, in ascending order."""

@@ -37,7 +37,7 @@ class Preemption:
 
     def _handle(self, number: int, frame: object) -> None:
         self._requested = True
-        if os.getpid() != self._process:
+        if os.getpid() != self._process and number == signal.SIGTERM:
             # A forked worker polls nothing, and must still be able to be terminated.
             self.close()
             os.kill(os.getpid(), number)

@@ -38,6 +38,16 @@ def _attempt_in(directory: StepDirectory) -> str | None:
     return None
 
 
+def read_step(directory: StepDirectory, read: Callable[[str], T], damaged: set[str]) -> T:
+    """Adds the step's attempt to `damaged` if it proves to be."""
+    attempt = _attempt_in(directory)
+    try:
+        return read(directory.path)
+    except CorruptCheckpointError:
+        damaged.update([attempt] if attempt else [])
+        raise
+
+
 def _try_newest_first(
     store: StoreDirectory, read: Callable[[str], T], damaged: set[str]
 ) -> list[T]:
@@ -54,7 +64,7 @@ def _try_newest_first(
         if directory.committed:
             attempt = _attempt_in(directory)
             try:
-                result = read(directory.path)
+                result = read_step(directory, read, damaged)
             except CheckpointNotFoundError as error:
                 if attempt != _attempt_in(directory) or not store.at(directory.step).committed:
                     raise _Pruned from error
@@ -63,8 +73,6 @@ def _try_newest_first(
                 if not _is_damage(error):
                     raise
                 cause = message_of(error)
-                if attempt and isinstance(error, CorruptCheckpointError):
-                    damaged.add(attempt)
             else:
                 _warn(f"using step {directory.step} of", store, causes + unfinished)
                 return [result]

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import os
 import time
 import warnings
 from typing import Any, Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from .._writer import DEFAULT_SHARD_SIZE, SaveOptions, SaveResult, logger
 from . import pruning
 from .directory import PINNED, StepDirectory, StoreDirectory, tag_mark
 from .listing import best_of, recorded_ranking
-from .resuming import from_newest_sound
+from .resuming import from_newest_sound, read_step
 from .retention import Retention
 
 
@@ -74,6 +75,8 @@ class Store:
         self._threads = thread_count(threads) or None
         self._directory = StoreDirectory(resolve_path(root))
         self._directory.check_is_no_checkpoint()
+        if os.path.islink(root) and not os.path.exists(root):
+            raise self._not_found(f"gone: {os.fsdecode(root)} is a link that leads nowhere")
         self._saver = Saver()
         self._damaged: set[str] = set()
         self._has_saved = False
@@ -277,7 +280,7 @@ class Store:
 
     def _read(self, step: int | str | None, read: Callable[[str], Any]) -> list[Any]:
         if step is not None:
-            return [read(self._settled(step).path)]
+            return [read_step(self._settled(step), read, self._damaged)]
         self.wait()
         return from_newest_sound(self._directory, read, self._damaged)
 
@@ -298,6 +301,8 @@ class Store:
         step = whole_number("step", step, 0)
         if tag is not None:
             tag_mark(tag)
+        if not self._has_saved:
+            self._warn_of_later_steps(step)
         directory = self._directory.at(step)
         return SaveOptions(
             directory.path,
@@ -312,6 +317,17 @@ class Store:
             before_writing=self._make_room,
             after_commit=functools.partial(self._after_commit, step, pin, tag),
         )
+
+    def _warn_of_later_steps(self, step: int) -> None:
+        later = map(self._directory.at, (n for n in self._directory.numbers() if n > step))
+        sound = sorted(pruning.readable_manifests(later, self._damaged))
+        if sound:
+            warnings.warn(
+                f"saving step {step} below step {sound[-1]} of {printable(self._directory.root)}: "
+                "retention and the next restore go by the higher one. To go back for good, move "
+                "the later steps away",
+                stacklevel=5,
+            )
 
     def _may_replace(self, directory: StepDirectory) -> bool:
         """Raises if a sound checkpoint is in the way."""

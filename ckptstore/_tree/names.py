@@ -48,5 +48,7 @@ def renamed(name: str, rename: Mapping[str, str], used: set[str]) -> str:
         rest = name[len(old) :]
         if name.startswith(old) and (old[-1:] in ("", "/", ".") or rest[:1] in ("", "/", ".")):
             used.add(old)
+            if not old and rest and rename[old][-1:] not in ("", "/", "."):
+                rest = "/" + rest  # the root's name has no separator after it
             return rename[old] + rest if rename[old] else rest.lstrip("/.")
     return name

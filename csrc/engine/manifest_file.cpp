@@ -42,6 +42,11 @@ std::string describe_absence(Storage& storage, const std::string& directory) {
     return "it has no manifest.json, only the files of a save that has not finished, or of an "
            "incomplete copy";
   }
+  const auto is_step = [](const std::string& name) { return name.rfind("step_", 0) == 0; };
+  if (const auto step = std::find_if(names.begin(), names.end(), is_step); step != names.end()) {
+    return "it looks like a store. Pass one of its steps, such as " + *step +
+           ", or use ckptstore.Store or `ckptstore ls`";
+  }
   return "the directory has no manifest.json. Pass the directory that was given to save";
 }
 

@@ -52,7 +52,7 @@ Memory to_memory(py::handle object, uint64_t item_size) {
 
 Workers to_workers(size_t threads, py::handle progress) {
   return {threads, [progress](uint64_t done, uint64_t total) {
-            const py::gil_scoped_acquire gil;
+            const WithGil gil;
             if (PyErr_CheckSignals() != 0) throw py::error_already_set();
             if (!progress.is_none()) progress(done, total);
           }};

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "format/manifest.h"
+#include "python/gil.h"
 #include "util/layout.h"
 #include "util/parallel.h"
 
@@ -28,12 +29,6 @@ Memory to_memory(py::handle object, uint64_t item_size);
 // The monitor raises pending signals, such as Ctrl-C, and calls `progress` unless it is None. It
 // takes the GIL itself. `progress` is borrowed.
 Workers to_workers(size_t threads, py::handle progress);
-
-template <class Call>
-auto without_gil(const Call& call) {
-  const py::gil_scoped_release released;
-  return call();
-}
 
 // For text from a file, or a path, which need not be valid UTF-8.
 py::str to_text(const std::string& text);

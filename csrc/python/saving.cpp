@@ -17,7 +17,7 @@ struct Sources {
 
 Fetch to_fetch(py::handle fetch) {
   return [fetch](uint64_t first, uint64_t size, std::byte* to) {
-    const py::gil_scoped_acquire gil;
+    const WithGil gil;
     fetch(first, py::memoryview::from_memory(to, static_cast<py::ssize_t>(size), false));
   };
 }

@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 
 import numpy as np
@@ -114,3 +116,41 @@ def test_a_failure_that_nobody_saw_fails_the_process(path):
     assert done.returncode == 1
     assert "CheckpointExistsError" in done.stderr
     assert done.stdout == "other handlers still run\n"
+
+
+def test_a_save_from_an_exit_handler_is_written(path):
+    code = "import atexit, sys, ckptstore; atexit.register(ckptstore.save_async, sys.argv[1], 7)"
+    run_python(code, path)
+    assert ckptstore.load(path) == 7
+
+
+def test_a_daemon_thread_inside_a_call_does_not_spoil_the_exit(path):
+    ckptstore.save(path, np.ones(5_000_000))
+    code = """
+        import sys, threading, time, ckptstore
+        def evaluate():
+            while True:
+                ckptstore.load(sys.argv[1])
+        threading.Thread(target=evaluate, daemon=True).start()
+        time.sleep(0.1)
+    """
+    for _ in range(3):
+        assert run_python(code, path).stderr == ""
+
+
+@pytest.mark.parametrize("call", [lambda store: store.save_async(2, 2), ckptstore.Store.close])
+def test_a_signal_handler_cannot_take_the_arena_in_the_middle_of_a_save(tmp_path, call):
+    class Interrupted:
+        load_state_dict = print
+
+        def state_dict(self):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    store = ckptstore.Store(tmp_path)
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: call(store))
+    try:
+        with pytest.raises(RuntimeError, match="Preemption"):
+            store.save_async(1, Interrupted())
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert store.save_async(1, 1).result().step == 1

@@ -149,3 +149,8 @@ def test_damage_leaves_the_target_untouched(path):
     assert not (target[0].counts.any() or target[1].any() or target[2].any())
     with pytest.raises(ckptstore.CorruptCheckpointError, match="target was changed"):
         ckptstore.restore(path, target, atomic=False)
+
+
+def test_rename_can_put_the_whole_state_under_a_key(path):
+    ckptstore.save(path, {"w": 1})
+    assert ckptstore.restore(path, {"m": {"w": 0}}, rename={"": "m"}).state == {"m": {"w": 1}}

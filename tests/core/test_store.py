@@ -329,3 +329,41 @@ def test_a_forked_worker_can_still_be_terminated():
         print(os.WTERMSIG(os.wait()[1]))
     """
     assert int(run_python(code).stdout) == signal.SIGTERM
+
+
+def test_a_linked_step_is_resumed_from_and_never_pruned(tmp_path):
+    other = filled(tmp_path / "a", [100])
+    (tmp_path / "b").mkdir()
+    directory_of(tmp_path / "b", 100).symlink_to(other.path(100))
+    assert ckptstore.Store(tmp_path / "b").restore(state_of(0)).step == 100
+    filled(tmp_path / "b", [101], keep_last=1)
+    assert ckptstore.verify(other.path(100)).ok
+
+
+def test_a_link_that_leads_nowhere_is_not_an_empty_store(tmp_path):
+    directory_of(tmp_path, 1).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(ckptstore.CorruptCheckpointError, match="step 1"):
+        ckptstore.Store(tmp_path).restore(0)
+    with pytest.raises(ckptstore.CheckpointNotFoundError, match="leads nowhere"):
+        ckptstore.Store(directory_of(tmp_path, 1))
+
+
+def test_saving_below_a_later_step_is_warned_about(tmp_path):
+    filled(tmp_path, [300])
+    with pytest.warns(UserWarning, match="step 20 below step 300"):
+        filled(tmp_path, [20])
+
+
+def test_a_step_that_failed_when_asked_for_takes_no_place(tmp_path):
+    store = filled(tmp_path, [1, 2], keep_last=2)
+    damage(directory_of(tmp_path, 2))
+    with pytest.raises(ckptstore.CorruptCheckpointError):
+        store.load(2)
+    store.save(3, 3)
+    assert store.steps() == [1, 2, 3]
+
+
+def test_loading_a_store_as_a_checkpoint_names_a_step(tmp_path):
+    filled(tmp_path, [7])
+    with pytest.raises(ckptstore.CheckpointNotFoundError, match=r"a store.*step_00000007"):
+        ckptstore.load(tmp_path)

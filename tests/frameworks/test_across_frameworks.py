@@ -1,10 +1,12 @@
 import itertools
 from pathlib import Path
 
+import flax
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import optax
 import pytest
 import safetensors.torch
 import tensorflow as tf
@@ -202,3 +204,28 @@ def test_the_golden_checkpoint_gives_each_framework_its_own():
     assert loaded["key"] == jax.random.key(7)
     assert loaded["weak"].weak_type
     assert loaded["module"]._metadata == {"": {"version": 1}}
+
+
+def test_an_object_of_one_s_own_gets_its_own_classes_back(path):
+    class Holder:
+        def __init__(self, value):
+            parameters = flax.core.freeze({"w": jnp.full(2, value, "f4")})
+            self.state = [parameters, optax.adam(1.0).init(parameters)]
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    source, target = Holder(1), Holder(0)
+    ckptstore.save(path, source)
+    ckptstore.restore(path, target)
+    assert jax.tree.structure(target.state) == jax.tree.structure(source.state)
+    assert target.state[0]["w"].tolist() == [1, 1]
+
+
+def test_plain_leaves_restore_into_the_shapes_that_jax_gives_them(path):
+    state = {"rate": 1e-3, "seed": np.int32(3)}
+    ckptstore.save(path, state)
+    assert ckptstore.restore(path, jax.eval_shape(lambda: state)).state == state

@@ -187,3 +187,58 @@ def test_autograd_notices_a_restore(path):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
     assert not weight.any()
+
+
+def test_fresh_moments_are_laid_out_as_their_weights(path):
+    def make():
+        model = torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        fused = {"fused": True} if torch.__version__ >= "2.4" else {}
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), **fused)}
+
+    def step(state):
+        state["optimizer"].zero_grad()
+        state["model"](torch.arange(75.0).reshape(1, 3, 5, 5)).square().sum().backward()
+        state["optimizer"].step()
+
+    source, target = make(), make()
+    step(source)
+    ckptstore.save(path, source)
+    ckptstore.restore(path, target)
+    step(source)
+    step(target)
+    assert_same(state_dicts(target), state_dicts(source))
+
+
+def lazy_model():
+    return torch.nn.Sequential(torch.nn.LazyLinear(3))
+
+
+def quantisation_aware_model():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3))
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+    return torch.ao.quantization.prepare_qat(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [lazy_model, quantisation_aware_model])
+def test_modules_that_size_their_tensors_late_resume(path, make):
+    source, target = ({"m": m, "o": torch.optim.Adam(m.parameters())} for m in (make(), make()))
+    source["m"](torch.randn(4, 2)).sum().backward()
+    source["o"].step()
+    ckptstore.save(path, source)
+    ckptstore.restore(path, target)
+    assert_same(state_dicts(target), state_dicts(source))
+
+
+@pytest.mark.parametrize("other", [torch.optim.NAdam, torch.optim.Adamax, torch.optim.RAdam])
+def test_another_kind_of_optimizer_is_refused_before_any_change(path, other):
+    ckptstore.save(path, trained())
+    model = trained()["model"]
+    with pytest.raises(ckptstore.MismatchError, match=r"(?s)untouched.*another kind"):
+        ckptstore.restore(path, {"model": model, "optimizer": other(model.parameters())})
+
+
+def test_torch_s_version_can_be_saved(path):
+    ckptstore.save(path, torch.__version__, metadata={"torch": torch.__version__})
+    assert_same(ckptstore.load(path), torch.__version__)
+    assert ckptstore.open(path).metadata == {"torch": str(torch.__version__)}

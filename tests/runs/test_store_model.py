@@ -155,7 +155,7 @@ class StoreHistory(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:(using|there is no) ")
+@pytest.mark.filterwarnings("ignore:(using|there is no|saving step) ")
 def test_a_store_agrees_with_the_model():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(python_command(CRASHER), **pipes) as StoreHistory.crasher:

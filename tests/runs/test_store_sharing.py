@@ -29,7 +29,7 @@ def assert_whole(step, state, metrics):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:(using|there is no) ")
+@pytest.mark.filterwarnings("ignore:(using|there is no|saving step) ")
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_two_writers_and_a_reader_never_see_or_leave_a_mixture(tmp_path, overwrite):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
