@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import errno
-import functools
 import importlib
 from pathlib import Path
+from typing import Iterator
 
 from .._errors import CheckpointNotFoundError
 from .._text import printable
@@ -19,9 +19,9 @@ _MODULES = (
 )
 
 
-@functools.lru_cache(maxsize=None)
-def all_formats() -> list[Format]:
-    return [importlib.import_module(f".{name}", __name__).FORMAT for name in _MODULES]
+def all_formats() -> Iterator[Format]:
+    """Each is imported only when it is reached."""
+    return (importlib.import_module(f".{name}", __name__).FORMAT for name in _MODULES)
 
 
 def recognise(path: Path) -> Format | None:

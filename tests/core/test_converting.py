@@ -10,9 +10,9 @@ import zipfile
 
 import numpy as np
 import pytest
+from support import assert_same, contents_of, damage, flip_bit, run_python
 
 import ckptstore
-from support import assert_same, contents_of, damage, flip_bit, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out of")
 

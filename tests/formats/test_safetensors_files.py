@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from support import assert_same, shards_of
 
 import ckptstore
-from support import assert_same, shards_of
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 DTYPES = [torch.bool, torch.int8, torch.uint16, torch.bfloat16, torch.float64, torch.float8_e4m3fn]

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from support import assert_same, bits_of, flip_bit, python_command, run_python
 
 import ckptstore
-from support import assert_same, bits_of, flip_bit, python_command, run_python
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16),
@@ -231,11 +231,12 @@ def test_dcp_with_its_nesting_and_its_values(path):
 RANK = """
     import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-    dist.init_process_group("gloo", f"file://{sys.argv[1]}.ranks", rank=int(sys.argv[2]), world_size=2)
+    path, rank = sys.argv[1], int(sys.argv[2])
+    dist.init_process_group("gloo", f"file://{path}.ranks", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     whole = torch.arange(35.0).reshape(7, 5)
     state = {f"axis{axis}": distribute_tensor(whole, mesh, [Shard(axis)]) for axis in (0, 1)}
-    dcp.save({**state, "one": distribute_tensor(whole[:1], mesh, [Shard(0)])}, checkpoint_id=sys.argv[1])
+    dcp.save({**state, "one": distribute_tensor(whole[:1], mesh, [Shard(0)])}, checkpoint_id=path)
     dist.destroy_process_group()
 """
 WITHOUT_FRAMEWORKS = """
