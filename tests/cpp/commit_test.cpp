@@ -3,6 +3,7 @@
 #include <set>
 
 #include "check.h"
+#include "engine/checkpoint.h"
 #include "engine/cleanup.h"
 #include "engine/load.h"
 #include "engine/save.h"
