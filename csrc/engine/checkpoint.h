@@ -13,7 +13,7 @@ namespace ckptstore {
 // One committed checkpoint, opened for reading. It takes no lock. It holds its index and first
 // shards open, so that it outlives being overwritten or pruned; if a later shard has gone for that
 // reason, reading it is kNotFound. Errors name their file. Thread-safe.
-class Checkpoint : public TensorFiles {
+class Checkpoint final : public TensorFiles {
  public:
   Checkpoint(std::shared_ptr<Storage> storage, std::string directory);
   Checkpoint(const Checkpoint&) = delete;

@@ -7,7 +7,7 @@
 namespace ckptstore {
 
 // Tensors that lie packed in another format's files, which have no checksums.
-class PlainFiles : public TensorFiles {
+class PlainFiles final : public TensorFiles {
  public:
   explicit PlainFiles(std::shared_ptr<Storage> storage) : storage_(std::move(storage)) {}
 
