@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import io
 import os
+import struct
+import zipfile
 from typing import IO, Any
 
 import numpy as np
 
 from .._memory import NDArray
 from .base import Damaged
+
+_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of a member's name and extra field
 
 
 class FileRange(io.RawIOBase):
@@ -49,3 +53,9 @@ class FileRange(io.RawIOBase):
                 raise Damaged("it is truncated")
             done += count
         return data
+
+
+def start_of_member(archive: FileRange, member: zipfile.ZipInfo) -> int:
+    """Where a zip member's data begins, which zipfile does not tell."""
+    header = archive.read_at(member.header_offset, _ZIP_HEADER.size)
+    return member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header.data))

@@ -18,12 +18,12 @@ from .._text import quoted
 from . import hdf5, keras_layouts, keras_writing
 from .base import BLOCK_SIZE, Contents, Damaged, Format, Writer
 from .blaming import read_head, zip_names
+from .file_ranges import FileRange, start_of_member
 
 _WEIGHTS = "model.weights.h5"
 _SHARD_MAP = "model.weights.json"
 _CONFIG = "config.json"
 _ZIP_SIGNATURE = b"PK\x03\x04"
-_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of a member's name and extra field
 # Hugging Face's index has a weight_map too, but its keys are not HDF5 paths.
 _MAP_OF_GROUPS = re.compile(rb'"weight_map"\s*:\s*\{\s*"/')
 _SHARD_NAME = re.compile(r"(.*)_\d{5}\.weights\.h5")
@@ -123,9 +123,7 @@ def _open_weights(
                 pass
 
     with path.open("rb") as file:
-        file.seek(member.header_offset)
-        lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
-        start = file.tell() + sum(lengths)
+        start = start_of_member(FileRange(file), member)
     return hdf5.Hdf5File(path, stack, (start, member.file_size), verify)
 
 

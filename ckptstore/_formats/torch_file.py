@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import struct
 import zipfile
 import zlib
 from pathlib import Path
@@ -15,13 +14,12 @@ from .._memory import NDArray
 from . import torch_writing
 from .base import BLOCK_SIZE, Contents, Damaged, Format, Writer
 from .blaming import zip_names
-from .file_ranges import FileRange
+from .file_ranges import FileRange, start_of_member
 from .plain_data import to_plain
 from .torch_tensors import Tensors
 from .unpickling import unpickle
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_LOCAL_HEADER = struct.Struct("<26xHH")
 _COUNT_SIZE = 8
 
 
@@ -59,9 +57,7 @@ class _Archive:
         size = entry.file_size if size is None else size
         if entry.compress_type != zipfile.ZIP_STORED:
             return np.frombuffer(self._zip.read(entry), np.uint8, size, first)
-        header = self._data.read_at(entry.header_offset, _LOCAL_HEADER.size)
-        lengths = _LOCAL_HEADER.unpack(header.data)
-        start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        start = start_of_member(self._data, entry)
         wanted = self._data.read_at(start + first, size)
         if entry.CRC and name not in self._checked:  # torch can be told to write 0 for it
             before = self._crc(start, first, 0)
