@@ -1,33 +1,58 @@
-# Every target sets up what it needs, under .venv and build.
+# Every target sets up what it needs, under .venv and build. docs/development.md describes them.
 
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BUILD := build/dev
+TOOLS := $(CURDIR)/build/tools
 PIP := $(VENV)/bin/python -m pip install --quiet -c requirements/constraints.txt
-CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp tests/cpp/*.h tests/cpp/*.cpp)
-export PATH := $(VENV)/bin:$(PATH)
+# Each worker imports every framework, which takes about 2 GB.
+PYTEST := $(VENV)/bin/python -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal
+CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cpp tests/*/*.h tests/*/*.cpp)
+export PATH := $(VENV)/bin:$(PATH):$(TOOLS)/bin
 
-.PHONY: demo test test-quick test-cpp test-install lint format core clean
+# As a prerequisite: nothing if the program is on PATH, and else our own copy of it.
+program = $(if $(shell command -v $(1) 2> /dev/null),,$(TOOLS)/bin/$(1))
+
+.PHONY: demo test test-quick test-cpp test-sanitizers fuzz faults bench lint format core clean
+.PHONY: test-install test-packages test-sdk-tensorflow test-sdk-torch
 
 demo: core
 	$(VENV)/bin/python examples/demo.py
 
-test: test-cpp $(VENV)/dev.stamp
-	$(VENV)/bin/python -m pytest
+test: $(call program,minio) test-cpp $(VENV)/dev.stamp
+	$(PYTEST)
 
-test-quick: test-cpp $(VENV)/dev.stamp
-	$(VENV)/bin/python -m pytest -m "not slow"
+test-quick: core $(VENV)/test.stamp
+	$(PYTEST) tests/core -m "not slow"
 
 test-cpp: core
 	$(VENV)/bin/cmake --build $(BUILD) --target core_tests
 	$(BUILD)/core_tests
 
-test-install: $(VENV)/dev.stamp
+test-sanitizers: $(VENV)/build.stamp
+	tests/cpp/sanitize.sh
+
+fuzz: core $(VENV)/dev.stamp
+	tests/fuzz/run.sh
+
+faults: core $(VENV)/dev.stamp
+	$(VENV)/bin/python tests/faults/table.py $(ARGS)
+
+bench: core $(VENV)/bench.stamp
+	$(VENV)/bin/python bench/compare.py $(ARGS)
+
+test-install: test-packages test-sdk-tensorflow test-sdk-torch
+
+test-packages: $(VENV)/dev.stamp
 	tests/install/packages.sh
+
+test-sdk-tensorflow:
 	tests/install/sdk_tensorflow.sh
+
+test-sdk-torch:
 	tests/install/sdk_torch.sh
 
-lint: core $(VENV)/dev.stamp
+lint: $(call program,actionlint) core $(VENV)/dev.stamp
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -60,9 +85,21 @@ $(VENV)/build.stamp: requirements/build.txt requirements/constraints.txt
 	chmod +x $(VENV)/bin/ckptstore
 	touch $@
 
-$(VENV)/dev.stamp: $(VENV)/build.stamp requirements/dev.txt
-	$(PIP) -r requirements/dev.txt
+# Each set of requirements is installed after the one before it, never at the same time.
+$(VENV)/test.stamp: $(VENV)/build.stamp requirements/test.txt
+$(VENV)/dev.stamp: $(VENV)/test.stamp requirements/dev.txt
+$(VENV)/bench.stamp: $(VENV)/dev.stamp requirements/bench.txt
+$(VENV)/test.stamp $(VENV)/dev.stamp $(VENV)/bench.stamp: $(VENV)/%.stamp:
+	$(PIP) -r requirements/$*.txt
 	touch $@
+
+%/bin/minio %/bin/actionlint:
+	@command -v micromamba > /dev/null || { \
+	  echo "$(@F) is not on PATH, nor is micromamba, which would install it from conda-forge."; \
+	  echo "Install either: https://mamba.readthedocs.io has micromamba, and with conda it is"; \
+	  echo "  conda install -c conda-forge minio-server actionlint"; exit 1; } >&2
+	micromamba create --quiet --yes --prefix $* --override-channels -c conda-forge \
+	  minio-server actionlint
 
 clean:
 	rm -rf build dist ckptstore/_core.*.so
