@@ -1,4 +1,4 @@
-"""Weights from one framework's layers to another's, through the neutral description in base.py."""
+"""Describes a model's layers in neutral terms. Each framework has a dialect, which translates."""
 
 from __future__ import annotations
 
@@ -6,26 +6,26 @@ import importlib
 import sys
 from typing import Any
 
-from .base import Mapping
+from .base import Dialect
 
-# Each module has a MAPPING, and imports without its framework. A live model is offered to it once
+# Each module has a DIALECT, and imports without its framework. A live model is offered to it once
 # one of the packages has been imported. Keras is first: on that back end, a layer is also a Module.
 _MODULES = {
-    "keras": ("keras_mapping", ("keras", "tf_keras")),
-    "flax": ("flax_mapping", ("flax",)),
-    "popxl": ("popxl_mapping", ("popxl.session",)),
-    "torch": ("torch_mapping", ("torch",)),
+    "keras": ("keras_dialect", ("keras", "tf_keras")),
+    "flax": ("flax_dialect", ("flax",)),
+    "popxl": ("popxl_dialect", ("popxl.session",)),
+    "torch": ("torch_dialect", ("torch",)),
 }
 FRAMEWORKS = tuple(_MODULES)
 
 
-def mapping_named(framework: str) -> Mapping:
-    return importlib.import_module(f".{_MODULES[framework][0]}", __name__).MAPPING
+def dialect_named(framework: str) -> Dialect:
+    return importlib.import_module(f".{_MODULES[framework][0]}", __name__).DIALECT
 
 
-def mapping_for(value: Any) -> Mapping | None:
-    """The mapping that takes this for a live model."""
+def dialect_for(value: Any) -> Dialect | None:
+    """The dialect that takes this for a live model."""
     for framework, (_, packages) in _MODULES.items():
-        if any(map(sys.modules.get, packages)) and mapping_named(framework).is_model(value):
-            return mapping_named(framework)
+        if any(map(sys.modules.get, packages)) and dialect_named(framework).is_model(value):
+            return dialect_named(framework)
     return None

@@ -8,7 +8,7 @@ from typing import Any, Iterable
 from .._memory import Shape
 from .base import Layer
 from .flax_weights import GATES
-from .keras_weights import explicit_padding, transposed_cropping
+from .padding import explicit_padding, transposed_cropping
 
 _KINDS = {
     "Dense": "dense",

@@ -11,8 +11,9 @@ from flax import linen
 
 from .._errors import Refusal
 from . import flax_layers
-from .base import Arrays, Layer, registered_layer
+from .base import Arrays, Layer
 from .flax_model import FlaxModel, Watcher, key_of, placed_like, sequence_of, steps_of
+from .registering import registered_layer
 
 _TRANSIENT_COLLECTIONS = ("cache", "intermediates", "perturbations")
 _INFERENCE_FLAGS = ("use_running_average", "deterministic")

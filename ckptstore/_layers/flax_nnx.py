@@ -15,8 +15,9 @@ from flax import nnx
 from .._errors import Refusal
 from .._frameworks.nnx_objects import NnxVariable
 from . import flax_layers
-from .base import REGISTERED, Arrays, Layer, registered_layer
+from .base import Arrays, Layer
 from .flax_model import FlaxModel, Watcher, key_of, placed_like, sequence_of, steps_of
+from .registering import REGISTERED, registered_layer
 
 Path = Tuple[str, ...]
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from .._errors import Refusal
 from .._memory import NDArray
-from . import keras_weights
-from .base import Arrays, Layer, merge_biases, spare_bias
+from . import layouts
+from .base import Arrays, Layer
 
 GATES = {"lstm": "ifgo", "gru": "rzn"}
 _NEUTRAL_ROLES = {"embedding": "weight", "var": "variance"}
@@ -43,8 +43,8 @@ def _recurrent_to_neutral(layer: Layer, own: Arrays, moments: bool) -> Arrays:
         )
         side = "h" if layer.kind == "lstm" else "i"
         bias = np.concatenate([own[f"{side}{gate}_bias"] for gate in gates], -1)
-    keras_weights.require_rank(layer.kind, recurrent, 2)
-    spare = spare_bias(bias, moments)
+    layouts.require_rank(layer.kind, recurrent, 2)
+    spare = layouts.spare_bias(bias, moments)
     if layer.kind == "gru":
         reset, update, new = np.split(spare, 3)
         spare = np.concatenate([reset, update, own.get("hn_bias", np.zeros_like(new))])
@@ -58,7 +58,7 @@ def _recurrent_to_neutral(layer: Layer, own: Arrays, moments: bool) -> Arrays:
 
 def _recurrent_from_neutral(layer: Layer, neutral: Arrays, moments: bool) -> Arrays:
     gates = GATES[layer.kind]
-    bias = merge_biases(neutral["input_bias"], neutral["recurrent_bias"], moments)
+    bias = layouts.merge_biases(neutral["input_bias"], neutral["recurrent_bias"], moments)
     own = {}
     if layer.kind == "gru":
         # The reset gate scales the last recurrent bias, so it cannot join the input's.
@@ -90,7 +90,7 @@ def to_neutral(layer: Layer, own: Arrays, moments: bool) -> Arrays:
     if layer.kind in GATES:
         return _recurrent_to_neutral(layer, own, moments)
     if layer.kind == "attention":
-        return keras_weights.attention_to_neutral(own)
+        return layouts.attention_to_neutral(own)
     neutral = {_NEUTRAL_ROLES.get(role, role): array for role, array in own.items()}
     if "kernel" in neutral:
         kernel = neutral.pop("kernel")
@@ -99,7 +99,7 @@ def to_neutral(layer: Layer, own: Arrays, moments: bool) -> Arrays:
             neutral = {role: array.reshape(-1) for role, array in neutral.items()}
         if kernel.ndim > 2 and _is_mirrored(layer):
             kernel = _mirrored(kernel)
-        neutral["weight"] = keras_weights.kernel_to_neutral(layer.kind, kernel)
+        neutral["weight"] = layouts.kernel_to_neutral(layer.kind, kernel)
     return neutral
 
 
@@ -108,10 +108,10 @@ def from_neutral(layer: Layer, neutral: Arrays, moments: bool) -> Arrays:
     if layer.kind in GATES:
         return _recurrent_from_neutral(layer, neutral, moments)
     if layer.kind == "attention":
-        return keras_weights.attention_from_neutral(neutral, shapes)
+        return layouts.attention_from_neutral(neutral, shapes)
     roles = {role: _NEUTRAL_ROLES.get(role, role) for role in layer.tensors}
     own = {role: neutral[name] for role, name in roles.items() if name in neutral}
     if "kernel" in roles and "weight" in neutral:
-        kernel = keras_weights.kernel_from_neutral(neutral["weight"])
+        kernel = layouts.kernel_from_neutral(neutral["weight"])
         own["kernel"] = _mirrored(kernel) if _is_mirrored(layer) else kernel
     return {role: array.reshape(shapes[role]) for role, array in own.items()}

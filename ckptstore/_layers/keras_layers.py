@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Iterable, Iterator, Sequence
 
 from .._memory import Shape
+from . import kinds
 from .base import Layer
-from .keras_weights import explicit_padding, transposed_cropping
+from .padding import explicit_padding, transposed_cropping
 
 # In Keras 2, the later classes are bases of the earlier ones.
 _FAMILIES = {
@@ -37,8 +38,7 @@ _FAMILIES = {
 }
 _PATTERNS = {family: re.compile(pattern, re.IGNORECASE) for family, pattern in _FAMILIES.items()}
 _CONVOLUTIONS = ("conv", "conv_transpose", "depthwise", "separable")
-_NORMS = ("batch_norm", "layer_norm", "group_norm", "rms_norm")
-_KEEP_AXES = (*_NORMS, "elementwise", "pooling", "padding", "cropping")
+_KEEP_AXES = (*kinds.NORMS, "elementwise", "pooling", "padding", "cropping")
 
 
 def family_of(class_names: Iterable[str]) -> str | None:
@@ -47,8 +47,8 @@ def family_of(class_names: Iterable[str]) -> str | None:
 
 
 @dataclass(eq=False)
-class Part:
-    """One Keras layer, with weights or without."""
+class Node:
+    """One Keras layer in a model's graph, with weights or without."""
 
     name: str
     family: str | None
@@ -56,7 +56,7 @@ class Part:
     tensors: dict[str, str] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
     named: bool = True
-    fed_by: Part | None = None  # what gives it its first input, where that is known
+    fed_by: Node | None = None  # what gives it its first input, where that is known
 
 
 def _function_name(function: Any) -> str:
@@ -67,8 +67,8 @@ def _function_name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _is_channels_first(part: Part) -> bool:
-    return part.config.get("data_format") == "channels_first"
+def _is_channels_first(node: Node) -> bool:
+    return node.config.get("data_format") == "channels_first"
 
 
 def _pairs(amounts: Any, rank: int) -> list[list[int]]:
@@ -80,19 +80,19 @@ def _added(first: list[list[int]], second: list[list[int]]) -> list[list[int]]:
     return [[a[0] + b[0], a[1] + b[1]] for a, b in zip(first, second)]
 
 
-def _output_channels(part: Part) -> int | None:
-    kernel = part.shapes.get("pointwise_kernel") or part.shapes.get("kernel")
+def _output_channels(node: Node) -> int | None:
+    kernel = node.shapes.get("pointwise_kernel") or node.shapes.get("kernel")
     if kernel is None:
         return None
-    if part.family == "depthwise":
+    if node.family == "depthwise":
         return kernel[-2] * kernel[-1]
-    return kernel[-2] if part.family == "conv_transpose" else kernel[-1]
+    return kernel[-2] if node.family == "conv_transpose" else kernel[-1]
 
 
-def _flattening(dense: Part) -> dict[str, Any]:
+def _flattening(dense: Node) -> dict[str, Any]:
     """Follows a dense layer's input back through a Flatten. Says nothing where the trail ends."""
     flatten = dense.fed_by
-    while flatten is not None and flatten.family in ("elementwise", *_NORMS):
+    while flatten is not None and flatten.family in ("elementwise", *kinds.NORMS):
         flatten = flatten.fed_by
     if flatten is None:
         return {}
@@ -128,19 +128,19 @@ def _flattening(dense: Part) -> dict[str, Any]:
     return {}
 
 
-def _convolution_settings(part: Part, kernel: Shape, cropped_by: Part | None) -> dict[str, Any]:
-    config, sizes = part.config, kernel[:-2]
+def _convolution_settings(node: Node, kernel: Shape, cropped_by: Node | None) -> dict[str, Any]:
+    config, sizes = node.config, kernel[:-2]
     settings: dict[str, Any] = {}
-    if part.family != "conv" or "groups" in config:
-        is_depthwise = part.family in ("depthwise", "separable")
+    if node.family != "conv" or "groups" in config:
+        is_depthwise = node.family in ("depthwise", "separable")
         settings["groups"] = kernel[-2] if is_depthwise else config.get("groups", 1)
     if "strides" not in config:
         return settings
     strides, dilation = list(config["strides"]), list(config["dilation_rate"])
-    settings.update(strides=strides, dilation=dilation, channels_first=_is_channels_first(part))
+    settings.update(strides=strides, dilation=dilation, channels_first=_is_channels_first(node))
     padding = config["padding"]
 
-    if part.family == "conv_transpose":
+    if node.family == "conv_transpose":
         extras = config.get("output_padding") or [None] * len(sizes)
         cropping = [
             transposed_cropping((size - 1) * step + 1, stride, padding == "same", extra)
@@ -154,66 +154,66 @@ def _convolution_settings(part: Part, kernel: Shape, cropped_by: Part | None) ->
         padding = [[0, 0] for _ in sizes]
     elif padding == "same" and set(strides) == {1}:
         padding = explicit_padding(sizes, dilation)
-    if isinstance(padding, list) and part.fed_by is not None and part.fed_by.family == "padding":
-        padding = _added(padding, _pairs(part.fed_by.config["padding"], len(sizes)))
+    if isinstance(padding, list) and node.fed_by is not None and node.fed_by.family == "padding":
+        padding = _added(padding, _pairs(node.fed_by.config["padding"], len(sizes)))
     return {**settings, "padding": padding, "padding_mode": "zeros"}
 
 
-def _settings(part: Part) -> dict[str, Any]:
-    config = part.config
-    if part.family == "dense":
-        return _flattening(part)
-    if part.family == "attention":
-        return {"heads": part.shapes["query_kernel"][-2]}
-    if part.family in _NORMS:
+def _settings(node: Node) -> dict[str, Any]:
+    config = node.config
+    if node.family == "dense":
+        return _flattening(node)
+    if node.family == "attention":
+        return {"heads": node.shapes["query_kernel"][-2]}
+    if node.family in kinds.NORMS:
         numbers = [name for name in ("epsilon", "momentum") if name in config]
         found: dict[str, Any] = {name: float(config[name]) for name in numbers}
-        if part.family == "group_norm" and config.get("groups", -1) != -1:
+        if node.family == "group_norm" and config.get("groups", -1) != -1:
             found["groups"] = config["groups"]
         return found
-    if part.family in ("lstm", "gru"):
+    if node.family in kinds.RECURRENT:
         functions = [name for name in ("activation", "recurrent_activation") if name in config]
         settings: dict[str, Any] = {name: _function_name(config[name]) for name in functions}
         if "go_backwards" in config:
             settings["reverse"] = bool(config["go_backwards"])
-        if part.family == "gru" and "reset_after" in config:
+        if node.family == "gru" and "reset_after" in config:
             settings["reset_after"] = bool(config["reset_after"])
-        elif part.family == "gru" and "bias" in part.shapes:  # only then are there two rows
-            settings["reset_after"] = len(part.shapes["bias"]) == 2
+        elif node.family == "gru" and "bias" in node.shapes:  # only then are there two rows
+            settings["reset_after"] = len(node.shapes["bias"]) == 2
         return settings
     return {}
 
 
-def _convolutions(part: Part, cropped_by: Part | None) -> Iterator[Layer]:
-    tensors = dict(part.tensors)
-    role = "depthwise_kernel" if part.family == "separable" else "kernel"
-    settings = _convolution_settings(part, part.shapes[role], cropped_by)
-    if part.family == "separable":
+def _convolutions(node: Node, cropped_by: Node | None) -> Iterator[Layer]:
+    tensors = dict(node.tensors)
+    role = "depthwise_kernel" if node.family == "separable" else "kernel"
+    settings = _convolution_settings(node, node.shapes[role], cropped_by)
+    if node.family == "separable":
         first = {"kernel": tensors.pop(role)}
         tensors["kernel"] = tensors.pop("pointwise_kernel")
-        yield Layer(f"{part.name}.depthwise", "conv", first, settings, {"depthwise": True}, False)
-        yield Layer(f"{part.name}.pointwise", "conv", tensors, {"groups": 1}, named=False)
+        yield Layer(f"{node.name}.depthwise", "conv", first, settings, {"depthwise": True}, False)
+        yield Layer(f"{node.name}.pointwise", "conv", tensors, {"groups": 1}, named=False)
         return
-    kind = "conv_transpose" if part.family == "conv_transpose" else "conv"
-    layout = {"depthwise": part.family == "depthwise"}
-    yield Layer(part.name, kind, tensors, settings, layout, part.named)
+    kind = "conv_transpose" if node.family == "conv_transpose" else "conv"
+    layout = {"depthwise": node.family == "depthwise"}
+    yield Layer(node.name, kind, tensors, settings, layout, node.named)
 
 
-def describe(parts: Sequence[Part]) -> list[Layer]:
-    cropped_by = {part.fed_by: part for part in parts if part.family == "cropping"}
+def describe(nodes: Sequence[Node]) -> list[Layer]:
+    cropped_by = {node.fed_by: node for node in nodes if node.family == "cropping"}
     layers: list[Layer] = []
-    for part in parts:
-        if part.tensors and part.family in _CONVOLUTIONS:
-            layers.extend(_convolutions(part, cropped_by.get(part)))
-        elif part.tensors and part.family is not None:
+    for node in nodes:
+        if node.tensors and node.family in _CONVOLUTIONS:
+            layers.extend(_convolutions(node, cropped_by.get(node)))
+        elif node.tensors and node.family is not None:
             # With rms_scaling, Keras divides by the deviation without centring, as no other does.
-            if part.config.get("rms_scaling"):
+            if node.config.get("rms_scaling"):
                 continue
             layers.append(
-                Layer(part.name, part.family, part.tensors, _settings(part), {}, part.named)
+                Layer(node.name, node.family, node.tensors, _settings(node), {}, node.named)
             )
-        if _function_name(part.config.get("activation")) == "gelu":
-            name = f"{part.name}.activation" if part.tensors else part.name
+        if _function_name(node.config.get("activation")) == "gelu":
+            name = f"{node.name}.activation" if node.tensors else node.name
             layers.append(Layer(name, "activation", {}, {"function": "gelu"}, named=False))
     return layers
 

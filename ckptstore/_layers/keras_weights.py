@@ -1,16 +1,25 @@
-"""Keras's layouts, to and from the neutral ones. Flax lays out most of its kernels the same way."""
+"""Keras's layouts, to and from the neutral ones."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import numpy as np
 
 from .._errors import Refusal
 from .._memory import NDArray, Shape
-from .base import Arrays, Layer, merge_biases, spare_bias
+from . import kinds
+from .base import Arrays, Layer
+from .layouts import (
+    attention_from_neutral,
+    attention_to_neutral,
+    kernel_from_neutral,
+    kernel_to_neutral,
+    merge_biases,
+    require_rank,
+    spare_bias,
+)
 
-PROJECTIONS = ("query", "key", "value", "output")
 _NEUTRAL_ROLES = {
     "embeddings": "weight",
     "gamma": "scale",
@@ -18,56 +27,6 @@ _NEUTRAL_ROLES = {
     "moving_mean": "mean",
     "moving_variance": "variance",
 }
-
-
-def require_rank(kind: str, kernel: NDArray, *ranks: int) -> None:
-    if kernel.ndim not in ranks:
-        raise Refusal(f"a weight of shape {kernel.shape} does not belong to one {kind} layer")
-
-
-def kernel_to_neutral(kind: str, kernel: NDArray) -> NDArray:
-    """(*spatial, a, b) to (b, a, *spatial), which serves dense and all convolutions."""
-    require_rank(kind, kernel, *((2,) if kind == "dense" else (3, 4, 5)))
-    return np.moveaxis(kernel, (-1, -2), (0, 1))
-
-
-def kernel_from_neutral(weight: NDArray) -> NDArray:
-    return np.moveaxis(weight, (0, 1), (-1, -2))
-
-
-def attention_to_neutral(own: Arrays) -> Arrays:
-    """From roles such as "query_kernel", in which the heads have an axis of their own."""
-    neutral: Arrays = {}
-    for name in PROJECTIONS:
-        kernel = own[f"{name}_kernel"]
-        require_rank("attention", kernel, 3)
-        rows = kernel.shape[0] * (kernel.shape[1] if name == "output" else 1)
-        neutral[f"{name}_weight"] = kernel.reshape(rows, -1).T
-        if f"{name}_bias" in own:
-            neutral[f"{name}_bias"] = own[f"{name}_bias"].reshape(-1)
-    return neutral
-
-
-def attention_from_neutral(neutral: Arrays, shapes: dict[str, Shape]) -> Arrays:
-    return {
-        role: neutral[role.replace("kernel", "weight")].T.reshape(shape)
-        for role, shape in shapes.items()
-    }
-
-
-def explicit_padding(sizes: Sequence[int], dilation: Sequence[int]) -> list[list[int]]:
-    """What "same" comes to without a stride, whatever the size of the input."""
-    totals = [(size - 1) * step for size, step in zip(sizes, dilation)]
-    return [[total // 2, total - total // 2] for total in totals]
-
-
-def transposed_cropping(span: int, stride: int, is_same: bool, extra: int | None) -> list[int]:
-    """For "same" or "valid". `span` is the dilated kernel's size; `extra` is the output padding."""
-    if not is_same:
-        return [0, -(max(stride - span, 0) if extra is None else extra)]
-    total = span - stride if extra is None else span - span % 2 - extra
-    before = max(total // 2, 0)
-    return [before, total - before]
 
 
 def _swap_update_and_reset(gates: NDArray) -> NDArray:
@@ -116,7 +75,7 @@ def _by_name(layer: Layer, by_role: dict[str, Any]) -> dict[str, Any]:
 
 def to_neutral(layer: Layer, own: Arrays, moments: bool) -> Arrays:
     own = _by_name(layer, own)
-    if layer.kind in ("lstm", "gru"):
+    if layer.kind in kinds.RECURRENT:
         return _recurrent_to_neutral(layer, own, moments)
     if layer.kind == "attention":
         return attention_to_neutral(own)
@@ -131,7 +90,7 @@ def to_neutral(layer: Layer, own: Arrays, moments: bool) -> Arrays:
 
 def from_neutral(layer: Layer, neutral: Arrays, moments: bool) -> Arrays:
     shapes = _by_name(layer, layer.layout["shapes"])
-    if layer.kind in ("lstm", "gru"):
+    if layer.kind in kinds.RECURRENT:
         own = _recurrent_from_neutral(layer, neutral, shapes, moments)
     elif layer.kind == "attention":
         own = attention_from_neutral(neutral, shapes)

@@ -1,4 +1,49 @@
-"""The roles of each kind of layer, as base.py describes them."""
+"""The kinds of layer, with their neutral weights and their settings.
+
+A role in brackets may be absent; a transfer fills in zeros (ones for a scale), and refuses to drop
+values that matter. Leave out a setting that is not known: only those that both sides state are
+compared. Values are JSON's: lists, never tuples.
+
+dense           weight (out, in), [bias (out,)]
+                flattened_channels: C if its input is known to be a flattened convolutional feature
+                    map of C channels, 0 if it is known not to be
+                flattened_order: "channels_first" or "channels_last", if not the framework's usual.
+                    A transfer reorders the columns; a dialect only transposes.
+conv            weight (out, in/groups, *kernel), [bias (out,)]. Depthwise is groups = in, with
+                output channel c*multiplier + m coming from input channel c.
+                groups, strides, dilation (a value per axis), channels_first (bool)
+                padding: "same" (TensorFlow's: the odd element goes after), "causal", or
+                    [[before, after], ...], which is zeros for "valid"
+                padding_mode: "zeros", "reflect", "replicate" or "circular"
+conv_transpose  weight (in, out/groups, *kernel), unflipped as in PyTorch, [bias (out,)]
+                groups, strides, dilation, channels_first
+                cropping: [[before, after], ...], cut from the full output of (n-1)*stride +
+                    dilation*(kernel-1) + 1 elements; negative adds. PyTorch's is
+                    [padding, padding - output_padding].
+embedding       weight (rows, width)
+                row_multiple: if the framework rounds the rows up to a multiple of this
+batch_norm      [scale], [bias], [mean], [variance], each (C,)
+                epsilon, momentum (the weight of the old value, as in Keras and Flax)
+layer_norm      [scale], [bias], in the shape of the normalised axes; epsilon
+group_norm      [scale], [bias], each (C,); epsilon, groups
+rms_norm        [scale]; epsilon
+lstm            input_weight (4H, in), recurrent_weight (4H, H), [input_bias], [recurrent_bias]
+                (4H,); gates i, f, g, o
+gru             likewise with 3H; gates r, z, n
+                Both are one direction of one level, so a stacked or bidirectional layer is several
+                Layers: level by level, forward first, named NAME.l0, NAME.l0_reverse, NAME.l1 and
+                so on. A lone one is just NAME. Give both biases or neither: see `merge_biases`.
+                reverse (bool), activation ("tanh"), recurrent_activation ("sigmoid"); for gru,
+                reset_after (PyTorch's is true)
+attention       query_weight, key_weight, value_weight (heads*d, in), output_weight (out, heads*d),
+                [query_bias], [key_bias], [value_bias] (heads*d,), [output_bias] (out,)
+                heads
+activation      No weights. Only GELU is listed, where it can be seen: its two forms are easily
+                confused. function: "gelu" or "gelu_tanh". These are compared, and never paired.
+tensor          value. A transfer makes one for each tensor that no layer claims.
+
+A difference in groups, heads, reverse or reset_after is refused; any other is reported.
+"""
 
 from __future__ import annotations
 

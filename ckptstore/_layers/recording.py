@@ -6,7 +6,7 @@ import json
 import logging
 from typing import Any, NamedTuple
 
-from . import mapping_for
+from . import dialect_for
 from .base import Layer, Model
 
 SECTION = "layers"
@@ -51,10 +51,10 @@ def record(saved: dict[str, Any]) -> bytes | None:
         if name.startswith(inside):
             continue
         try:
-            mapping = mapping_for(value)
-            if mapping is not None:
+            dialect = dialect_for(value)
+            if dialect is not None:
                 inside = (f"{name}/" if name else "",)
-                descriptions.append(describe(name, mapping.name, mapping.open(value, None), saved))
+                descriptions.append(describe(name, dialect.name, dialect.open(value, None), saved))
         except Exception as error:
             logger.debug("the layers of %r are not recorded: %r", name, error)
     return section_of(descriptions)

@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
+from .._errors import Refusal
 from . import kinds
-from .base import REGISTERED, UNKNOWN, Registration
+from .base import UNKNOWN, Layer
+
+
+class Registration(NamedTuple):
+    """A user's own class of layer."""
+
+    kind: str
+    weights: dict[str, str]  # by neutral role, the tensor's name within the layer
+    transpose: dict[str, list[int]]  # by neutral role, the axes that give the neutral layout
+    settings: Callable[[Any], dict[str, Any]] | None
+
+
+REGISTERED: dict[type, Registration] = {}
 
 
 def register_layer(
@@ -38,3 +51,22 @@ def register_layer(
                 f"transpose must give an order of axes for roles in weights, not {role!r}: {each}"
             )
     REGISTERED[cls] = Registration(kind, dict(weights), axes, settings)
+
+
+def registered_layer(value: Any, name: str, keys: dict[str, str]) -> Layer | None:
+    """The Layer for an object of a registered class. A dialect asks this first, of every object.
+
+    `keys` has the key of each tensor in the object, by its dotted name within it, such as "gain".
+    A transfer converts such a layer itself, and the dialect should not look inside it for others.
+    """
+    found = next((REGISTERED[each] for each in type(value).__mro__ if each in REGISTERED), None)
+    if found is None:
+        return None
+    tensors = {role: keys[own] for role, own in found.weights.items() if own in keys}
+    if not tensors:
+        raise Refusal(
+            f"{type(value).__name__} is registered with the weights "
+            f"{list(found.weights.values())}, but {name!r} has {list(keys)}"
+        )
+    settings = dict(found.settings(value)) if found.settings else {}
+    return Layer(name, found.kind, tensors, settings, {"registered": found.transpose})

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from . import flax_files, flax_layers, flax_slots, flax_weights
-from .base import Arrays, Layer, Mapping, Model, OptimizerState, Spec, Stored
+from .base import Arrays, Dialect, Layer, Model, OptimizerState, Spec, Stored
 
 
 def _is_module(value: Any, package: str) -> bool:
@@ -14,7 +14,7 @@ def _is_module(value: Any, package: str) -> bool:
     return base is not None and isinstance(value, base)
 
 
-class FlaxMapping(Mapping):
+class FlaxDialect(Dialect):
     name = "flax"
     channels_first = False
 
@@ -55,4 +55,4 @@ class FlaxMapping(Mapping):
         return flax_layers.spell(layer, setting, value)
 
 
-MAPPING = FlaxMapping()
+DIALECT = FlaxDialect()

@@ -8,9 +8,10 @@ from typing import Callable, Sequence
 import numpy as np
 
 from .._errors import Refusal
+from .._layers import kinds
+from .._layers.base import Arrays, Layer
 from .._memory import NDArray
-from . import actions, flattened, kinds
-from .base import Arrays, Layer
+from . import actions, flattened
 from .pairing import End, Link
 from .report import Pair
 from .sides import Side, label, refusing
@@ -161,7 +162,7 @@ class Mover:
     def _loose_tensor(self, link: Link, array: NDArray, blank: NDArray) -> NDArray:
         if sum(size > 1 for size in array.shape) <= 1:
             return array.reshape(blank.shape) if array.size == blank.size else array
-        if link.paired_by != "mapping" and self._source.mapping is not self._target.mapping:
+        if link.paired_by != "mapping" and self._source.dialect is not self._target.dialect:
             raise Refusal(
                 "it belongs to no known kind of layer, so the order of its axes is not known. "
                 "Use register_layer, or pair it in mapping= to copy it as it is"

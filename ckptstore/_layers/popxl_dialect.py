@@ -10,10 +10,10 @@ import numpy as np
 
 from .._errors import Refusal
 from .._frameworks.popxl_objects import Session
-from . import popxl_optimizers
-from .base import UNKNOWN, Arrays, Layer, Mapping, Model, OptimizerState, Spec, Stored
+from . import popxl_slots
+from .base import UNKNOWN, Arrays, Dialect, Layer, Model, OptimizerState, Spec, Stored
 from .dotted_names import by_module
-from .popxl_optimizers import is_optimizer_state
+from .popxl_slots import is_optimizer_state
 
 _EMBEDDING_ROW_MULTIPLE = 16
 _KINDS_BY_RANK = {
@@ -91,13 +91,13 @@ class PopxlModel(Model):
     def read_optimizer(self, optimizer: Any) -> OptimizerState:
         if optimizer is not self._value:
             raise Refusal("PopXL keeps it among the variables, so pass the session itself for it")
-        return popxl_optimizers.read(self._session.read(), self._variables)
+        return popxl_slots.read(self._session.read(), self._variables)
 
     def assign_optimizer(self, optimizer: Any, state: OptimizerState) -> None:
-        self._session.write(popxl_optimizers.to_write(self._session.read(), self._variables, state))
+        self._session.write(popxl_slots.to_write(self._session.read(), self._variables, state))
 
 
-class PopxlMapping(Mapping):
+class PopxlDialect(Dialect):
     name = "popxl"
     channels_first = True
 
@@ -146,7 +146,7 @@ class PopxlMapping(Mapping):
         if not isinstance(state, dict):
             raise Refusal("PopXL keeps it among the variables, so give the name of those")
         keys = [key for layer in layers for key in layer.tensors.values()]
-        return popxl_optimizers.read(state.get("variables", state), keys)
+        return popxl_slots.read(state.get("variables", state), keys)
 
 
-MAPPING = PopxlMapping()
+DIALECT = PopxlDialect()

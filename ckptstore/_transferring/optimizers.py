@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from .._errors import Refusal
+from .._layers import kinds
+from .._layers.base import Arrays, Layer, OptimizerState
 from .._memory import NDArray
-from . import differences, kinds
-from .base import Arrays, Layer, OptimizerState
+from . import differences
 from .moving import Mover, cast
-from .pairing import listed
 from .planning import Plan
 from .report import Difference
-from .sides import Side, refusing
+from .sides import Side, listed, refusing
 
 
 def _moved_slot(source: Side, target: Side, plan: Plan, given: Arrays, own: Arrays) -> Arrays:
@@ -49,7 +49,7 @@ def _note_fresh(plan: Plan, given: OptimizerState, own: OptimizerState) -> None:
 
 
 def _note_other_paths(source: Side, target: Side, plan: Plan, kind: str) -> None:
-    frameworks = {source.mapping.name, target.mapping.name}
+    frameworks = {source.dialect.name, target.dialect.name}
     if len(frameworks) == 1:
         return
     if kind == "adam" and "keras" in frameworks:
@@ -85,7 +85,7 @@ def moved_state(source: Side, target: Side, plan: Plan, optimizers: Any) -> Opti
     for setting, wanted in given.settings.items():
         found = own.settings.get(setting, wanted)
         if not differences.are_equal(wanted, found):
-            fix = target.mapping.spell(stand_in, setting, wanted)
+            fix = target.dialect.spell(stand_in, setting, wanted)
             plan.report.differences.append(Difference("optimizer", setting, wanted, found, fix))
     _note_fresh(plan, given, own)
     _note_other_paths(source, target, plan, own.kind)

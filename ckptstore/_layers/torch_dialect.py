@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._errors import Refusal
-from . import kinds, torch_names, torch_optimizers
-from .base import Arrays, Layer, Mapping, Model, OptimizerState, Spec, Stored
+from . import kinds, torch_names, torch_slots
+from .base import Arrays, Dialect, Layer, Model, OptimizerState, Spec, Stored
 
 _NORM = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "variance"}
 _RECURRENT = {
@@ -49,7 +49,7 @@ def _is_transposed(layer: Layer) -> bool:
         raise Refusal(
             "by its name it may be the Conv1D of transformers, which is stored as (in, out), or a "
             'Linear, which is (out, in). Set "transposed" for it, to true or false in that '
-            "order, in settings= or a mapping file"
+            "order, in settings= or a dialect file"
         )
     return bool(transposed) and layer.kind == "dense"
 
@@ -69,7 +69,7 @@ def _spell_cropping(cropping: Any) -> str:
     return f"padding=0, then F.pad(y, {tuple(-n for axis in reversed(cropping) for n in axis)})"
 
 
-class TorchMapping(Mapping):
+class TorchDialect(Dialect):
     name = "torch"
     channels_first = True
 
@@ -78,7 +78,7 @@ class TorchMapping(Mapping):
         return isinstance(value, (sys.modules["torch"].nn.Module, executor))
 
     def open(self, value: Any, inputs: tuple[Any, ...] | None) -> Model:
-        from .torch_models import TorchModel
+        from .torch_model import TorchModel
 
         return TorchModel(value, inputs)
 
@@ -114,7 +114,7 @@ class TorchMapping(Mapping):
     def stored_optimizer(
         self, name: str, state: Any, layers: list[Layer], record: Any
     ) -> OptimizerState:
-        return torch_optimizers.from_stored(state, layers, (record or {}).get(name))
+        return torch_slots.from_stored(state, layers, (record or {}).get(name))
 
     def spell(self, layer: Layer, setting: str, value: Any) -> str:
         if setting == "padding":
@@ -133,4 +133,4 @@ class TorchMapping(Mapping):
         return f"{_ARGUMENTS.get(setting, setting)}={shown!r}"
 
 
-MAPPING = TorchMapping()
+DIALECT = TorchDialect()

@@ -8,11 +8,11 @@ from urllib.parse import unquote
 from .._errors import Refusal
 from .._frameworks.keras_kinds import is_a
 from . import keras_files, keras_layers, keras_slots, keras_weights
-from .base import Arrays, Layer, Mapping, Model, OptimizerState, Spec, Stored
+from .base import Arrays, Dialect, Layer, Model, OptimizerState, Spec, Stored
 from .keras_model import KerasModel
 
 
-class KerasMapping(Mapping):
+class KerasDialect(Dialect):
     name = "keras"
     channels_first = False
 
@@ -49,4 +49,4 @@ class KerasMapping(Mapping):
         return keras_layers.spell(layer, setting, value)
 
 
-MAPPING = KerasMapping()
+DIALECT = KerasDialect()

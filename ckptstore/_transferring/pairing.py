@@ -9,10 +9,10 @@ import re
 from typing import Mapping, NamedTuple, Sequence
 
 from .._errors import ConversionError
-from . import kinds
-from .base import UNKNOWN, Layer
-from .dotted_names import is_named, shared_start
-from .sides import Side, label
+from .._layers import kinds
+from .._layers.base import UNKNOWN, Layer
+from .._layers.dotted_names import is_named, shared_start
+from .sides import Side, label, listed
 
 _SEPARATORS = re.compile(r"[./_]+")
 WAY_OUT = "Give the layers the same names, or pair them with mapping= or a mapping file"
@@ -35,11 +35,6 @@ class Link(NamedTuple):
     source: End
     target: End
     paired_by: str
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(label, names[:most])) + more
 
 
 def _names(layers: Sequence[Layer]) -> str:
@@ -109,7 +104,7 @@ class Pairing:
                 f"by {paired_by}, {label(target.name)}, is {' or '.join(possible[1])}. "
                 "Pair them otherwise with mapping= or a mapping file"
             )
-        elif self._source.mapping is self._target.mapping:
+        elif self._source.dialect is self._target.dialect:
             source.layer.kind = target.layer.kind = common[0]  # any gives the same bytes
         else:
             self.problems.append(
@@ -140,16 +135,16 @@ class Pairing:
     def _pair(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> None:
         self._pair_by_name(sources, targets)
         sources, targets = self._free(sources), self._free(targets)
-        for family in _families([*sources, *targets]):
+        for group in _kind_groups([*sources, *targets]):
             self._pair_by_order(
-                [each for each in sources if family.intersection(_possible_kinds(each))],
-                [each for each in targets if family.intersection(_possible_kinds(each))],
-                " or ".join(sorted(family)),
+                [each for each in sources if group.intersection(_possible_kinds(each))],
+                [each for each in targets if group.intersection(_possible_kinds(each))],
+                " or ".join(sorted(group)),
             )
 
     def _pair_by_name(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> None:
         # Made-up names mean nothing, unless one framework made both and there is no order.
-        any_name = self._source.mapping is self._target.mapping and not self._are_ordered()
+        any_name = self._source.dialect is self._target.dialect and not self._are_ordered()
         best: list[tuple[Layer, Layer]] = []
         # A prefix that all names share, such as a wrapper's, may be on one side only.
         depths = (range(_shared_depth(each) + 1) for each in (sources, targets))
@@ -233,16 +228,16 @@ class Pairing:
         return names
 
 
-def _families(layers: Sequence[Layer]) -> list[set[str]]:
+def _kind_groups(layers: Sequence[Layer]) -> list[set[str]]:
     """Kinds pair among themselves, except where a file leaves open which of several a layer is."""
-    families: list[set[str]] = []
+    groups: list[set[str]] = []
     for layer in layers:
-        family = set(_possible_kinds(layer))
-        if family != {kinds.TENSOR}:  # whose order says nothing
-            overlapping = [each for each in families if each & family]
-            families = [each for each in families if not each & family]
-            families.append(family.union(*overlapping))
-    return families
+        group = set(_possible_kinds(layer))
+        if group != {kinds.TENSOR}:  # whose order says nothing
+            overlapping = [each for each in groups if each & group]
+            groups = [each for each in groups if not each & group]
+            groups.append(group.union(*overlapping))
+    return groups
 
 
 def find(side: Side, name: str, role: str) -> list[End]:

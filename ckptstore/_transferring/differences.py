@@ -6,8 +6,9 @@ import math
 from typing import Any, Iterator, Sequence
 
 from .._errors import Refusal
-from . import kinds
-from .base import Layer
+from .._layers import kinds
+from .._layers.base import Layer
+from .._layers.padding import explicit_padding
 from .report import Difference
 from .sides import Side
 
@@ -18,7 +19,7 @@ def are_equal(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def _explicit_padding(layer: Layer, kernel: Sequence[int]) -> Any:
+def _padding_amounts(layer: Layer, kernel: Sequence[int]) -> Any:
     """The numbers that "same" and "causal" stand for, unless they depend on the input's size."""
     padding = layer.settings["padding"]
     dilation = layer.settings.get("dilation") or [1] * len(kernel)
@@ -27,7 +28,7 @@ def _explicit_padding(layer: Layer, kernel: Sequence[int]) -> Any:
         return [[total, 0] for total in totals]
     strides = layer.settings.get("strides") or [1] * len(kernel)
     if padding == "same" and all(s == 1 or not t for s, t in zip(strides, totals)):
-        return [[total // 2, total - total // 2] for total in totals]
+        return explicit_padding(kernel, dilation)
     return padding
 
 
@@ -40,9 +41,9 @@ def of_layers(source: Layer, target: Layer, target_side: Side) -> Iterator[Diffe
             continue
         if setting == "padding":
             kernel = target_side.neutral_blanks(target)["weight"].shape[2:]
-            if _explicit_padding(source, kernel) == _explicit_padding(target, kernel):
+            if _padding_amounts(source, kernel) == _padding_amounts(target, kernel):
                 continue
-        fix = target_side.mapping.spell(target, setting, wanted)
+        fix = target_side.dialect.spell(target, setting, wanted)
         if setting in kinds.STRUCTURAL_SETTINGS:
             raise Refusal(
                 f"{setting} is {wanted} in the source and {found} in the target, so no weights "
@@ -61,5 +62,5 @@ def of_activations(source: Side, target: Side) -> Iterator[Difference]:
     for function, layer in zip(wanted, target.activations):
         found = layer.settings.get("function")
         if found != function:
-            fix = target.mapping.spell(layer, "function", function)
+            fix = target.dialect.spell(layer, "function", function)
             yield Difference(layer.name, "function", function, found, fix)

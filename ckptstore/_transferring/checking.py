@@ -8,9 +8,9 @@ import numpy as np
 
 from .. import _frameworks
 from .._errors import ConversionError
+from .._layers import kinds
+from .._layers.base import Arrays, Layer
 from .._memory import NDArray
-from . import kinds
-from .base import Arrays, Layer
 from .pairing import Link
 from .report import Check
 from .sides import Side, refusing
@@ -50,7 +50,7 @@ def first_convolution(side: Side) -> Layer | None:
 
 def is_channels_first(side: Side) -> bool:
     first = first_convolution(side)
-    usual = side.mapping.channels_first
+    usual = side.dialect.channels_first
     return bool(first.settings.get("channels_first", usual)) if first else usual
 
 

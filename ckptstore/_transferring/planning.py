@@ -6,14 +6,15 @@ import dataclasses
 from typing import Any, Mapping, NamedTuple
 
 from .._errors import ConversionError
-from . import differences, kinds
-from .base import UNKNOWN, Arrays, Layer
+from .._layers import kinds
+from .._layers.base import UNKNOWN, Arrays, Layer
+from . import differences
 from .moving import Mover
-from .pairing import WAY_OUT, Link, Pairing, find, listed
+from .pairing import WAY_OUT, Link, Pairing, find
 from .report import Report
-from .sides import Side, label, refusing
+from .sides import Side, label, listed, refusing
 
-# In a mapping's own `layout`, and open to users because a bare file does not tell it.
+# In a dialect's own `layout`, and open to users because a bare file does not tell it.
 _TRANSPOSED = "transposed"
 _WHOLE_NUMBERS = ("flattened_channels", "groups", "heads")
 

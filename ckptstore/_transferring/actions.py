@@ -7,8 +7,8 @@ from typing import Iterator
 
 import numpy as np
 
+from .._layers.base import Arrays
 from .._memory import NDArray
-from .base import Arrays
 
 _SAMPLES = 512
 

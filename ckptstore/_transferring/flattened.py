@@ -8,9 +8,9 @@ import operator
 from typing import Iterator, Sequence, Tuple
 
 from .._errors import Refusal
+from .._layers import kinds
+from .._layers.base import Layer
 from .._memory import NDArray
-from . import kinds
-from .base import Layer
 from .sides import Side, label
 
 Ends = Sequence[Tuple[Side, Layer]]  # the dense layer in the source, and in the target
@@ -31,7 +31,7 @@ def _convolutions_before(ends: Ends) -> Iterator[tuple[Side, Layer]]:
 
 def _is_channels_first(side: Side, dense: Layer) -> bool:
     order = dense.settings.get("flattened_order")
-    return order == "channels_first" if order else side.mapping.channels_first
+    return order == "channels_first" if order else side.dialect.channels_first
 
 
 def _output_channels(side: Side, convolution: Layer) -> int:

@@ -7,12 +7,12 @@ import os
 from typing import Any, Mapping
 
 from .._errors import ConversionError
+from .._layers.base import UNKNOWN, Layer
+from .._layers.kinds import TENSOR
 from .._text import printable
-from .base import UNKNOWN, Layer
-from .kinds import TENSOR
 from .pairing import Pairing
 from .planning import Instructions
-from .sides import Side, label
+from .sides import Side, is_path, label
 
 _UNDECIDED = "?"
 _FORM = '{"layers": {"SOURCE LAYER": {"to": "TARGET LAYER", "kind": ...}, ...}}'
@@ -67,10 +67,8 @@ def _read(path: Any) -> Instructions:
 
 
 def instructions_from(mapping: Any, settings: Any) -> Instructions:
-    if isinstance(mapping, (str, bytes, os.PathLike)):
-        found = _read(mapping)
-    else:
-        found = Instructions({} if mapping is None else mapping)
+    mapping = {} if mapping is None else mapping
+    found = _read(mapping) if is_path(mapping) else Instructions(mapping)
     if not isinstance(found.pairs, Mapping) or not all(
         isinstance(source, str) and (target is None or isinstance(target, str))
         for source, target in found.pairs.items()

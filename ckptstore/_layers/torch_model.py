@@ -14,8 +14,9 @@ from .. import _dtypes, _frameworks
 from .._errors import Refusal
 from .._frameworks.torch_objects import wraps
 from .._memory import DType, NDArray
-from . import kinds, torch_flattening, torch_optimizers
-from .base import REGISTERED, Arrays, Layer, Model, OptimizerState, Spec, registered_layer
+from . import kinds, torch_flattening, torch_slots
+from .base import Arrays, Layer, Model, OptimizerState, Spec
+from .registering import REGISTERED, registered_layer
 from .torch_layers import layers_of
 from .torch_names import is_weight
 
@@ -223,13 +224,13 @@ class TorchModel(Model):
                 "PopTorch keeps an optimizer's state on the device, in a form of its own. "
                 "Transfer only the weights"
             )
-        state = torch_optimizers.empty_state(optimizer.param_groups)
+        state = torch_slots.empty_state(optimizer.param_groups)
         for key, parameter in self._parameters_of(optimizer):
             if key is None or not parameter.requires_grad:
                 continue
             own = optimizer.state.get(parameter, {})
             own = {name: _to_numpy(x) if torch.is_tensor(x) else x for name, x in own.items()}
-            torch_optimizers.add_parameter(state, key, own)
+            torch_slots.add_parameter(state, key, own)
             for arrays in state.slots.values():
                 arrays.setdefault(key, np.zeros(tuple(parameter.shape), _numpy_dtype(parameter)))
         if state.slots and not any(state.slots.values()):
@@ -241,7 +242,7 @@ class TorchModel(Model):
         positions = [position for group in saved["param_groups"] for position in group["params"]]
         for position, (key, _) in zip(positions, self._parameters_of(optimizer)):
             own = {
-                torch_optimizers.SLOTS[slot]: _to_torch(arrays[key])
+                torch_slots.SLOTS[slot]: _to_torch(arrays[key])
                 for slot, arrays in state.slots.items()
                 if key in arrays
             }
