@@ -22,7 +22,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS
      csrc/util/*.cpp csrc/format/*.cpp csrc/storage/*.cpp csrc/engine/*.cpp)
 add_library(ckptstore_core STATIC ${core_sources})
 target_include_directories(ckptstore_core PUBLIC csrc)
-target_link_libraries(ckptstore_core PUBLIC Threads::Threads PRIVATE dep::xxhash dep::yyjson)
+target_link_libraries(ckptstore_core PUBLIC Threads::Threads PRIVATE dep::xxhash dep::yyjson dep::zstd)
 target_compile_options(ckptstore_core PUBLIC -Wall -Wextra $<$<BOOL:${CKPTSTORE_WERROR}>:-Werror>)
 
 # Only this file may hold AVX2 code; hash.cpp calls it after asking the processor.

@@ -9,6 +9,7 @@ from ._errors import (
     CorruptCheckpointError,
     FormatVersionError,
     MismatchError,
+    RankError,
     StorageError,
     UnsupportedStateError,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "MismatchError",
     "Preemption",
     "RandomState",
+    "RankError",
     "StorageError",
     "Store",
     "UnsupportedStateError",

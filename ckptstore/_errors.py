@@ -47,6 +47,10 @@ class StoragePermissionError(StorageError, PermissionError):
     """The file system denied access, or is read-only."""
 
 
+class RankError(CheckpointError, RuntimeError):
+    """Another process of the group failed, died, or did not make the same call."""
+
+
 class MissingFrameworkError(CheckpointError, ImportError):
     """Arrays were asked for in a framework that is not installed."""
 
@@ -70,6 +74,7 @@ _OS_ERRORS = {
 _OTHER_ERRORS = {
     "corrupt": CorruptCheckpointError,
     "newer_format": FormatVersionError,
+    "rank": RankError,
     "limit": UnsupportedStateError,
 }
 

@@ -46,7 +46,7 @@ class ForeignReader(Reader):
         self._infos: dict[str, TensorInfo] = {}
         self._rows: dict[int, int] = {}
         self._plain_rows: dict[int, int] = {}
-        self._plain: _core.PlainFiles | None = _core.PlainFiles()
+        self._plain: _core.PlainFiles | None = _core.PlainFiles(_core.posix_storage())
         self._last_read: tuple[int, NDArray] | None = None
         with contextlib.ExitStack() as stack, blaming(path):
             self._contents = format.read(path, stack)

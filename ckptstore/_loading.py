@@ -6,8 +6,8 @@ import warnings
 from typing import Any, Iterable
 
 from . import _frameworks
-from ._arguments import PathLike
 from ._errors import MismatchError
+from ._location import StorageOptions, Where
 from ._progress import Progress, ProgressSetting
 from ._reader import Reader
 from ._readers import open_reader
@@ -33,13 +33,14 @@ def selected(reader: Reader, tree: nodes.Node, select: str | Iterable[str]) -> n
 
 
 def load(
-    path: PathLike,
+    path: Where,
     *,
     framework: str | None = None,
     select: str | Iterable[str] | None = None,
     device: Any = None,
     threads: int | None = None,
     progress: ProgressSetting = None,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Reads and verifies a checkpoint, and returns its state.
 
@@ -50,13 +51,14 @@ def load(
         device: Where to put PyTorch, JAX and TensorFlow arrays, such as "cuda:0".
         threads: How many threads read.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
+        storage_options: For a URL, the options of its fsspec file system.
     """
     if framework is not None and framework not in _frameworks.NAMES:
         raise ValueError(f"framework must be one of {_frameworks.NAMES}, not {framework!r}")
     if framework == "numpy" and device is not None and str(device) != "cpu":
         raise ValueError(f"NumPy arrays cannot be put on device {device!r}")
 
-    with open_reader(path, threads) as reader:
+    with open_reader(path, threads, storage_options) as reader:
         if reader.notes:
             warnings.warn(printable(f"{reader.path}: {'; '.join(reader.notes)}"), stacklevel=2)
         tree = reader.tree()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Callable, Iterable, Sequence
 
 from . import _core
-from ._arguments import PathLike, resolve_path, thread_count
+from ._arguments import thread_count
 from ._frameworks.base import TensorInfo
+from ._location import Location
 from ._memory import Block, DType, HostData, NDArray
 from ._progress import Report
 from ._reader import Reader
@@ -17,10 +17,10 @@ from ._tree import nodes
 class NativeReader(Reader):
     format = "ckptstore"
 
-    def __init__(self, path: PathLike, threads: int | None = None) -> None:
-        self.path = resolve_path(path)
+    def __init__(self, location: Location, threads: int | None = None) -> None:
+        self.path = location.path
         self._threads = thread_count(threads)
-        self._open: _core.Checkpoint | None = _core.Checkpoint(os.fsencode(self.path))
+        self._open: _core.Checkpoint | None = _core.Checkpoint(location.storage, location.key)
         self.manifest = self._open.manifest()
         self._infos: dict[str, TensorInfo] | None = None
 

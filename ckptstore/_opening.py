@@ -7,9 +7,9 @@ from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from ._arguments import PathLike
 from ._errors import TensorNotFoundError
 from ._frameworks.base import TensorInfo
+from ._location import StorageOptions, Where
 from ._memory import NDArray, Shape
 from ._reader import Reader, size_of
 from ._readers import open_reader
@@ -135,6 +135,8 @@ class Checkpoint(Mapping[str, NDArray]):
         return dict(self._reader.manifest["metrics"])
 
 
-def open(path: PathLike, *, threads: int | None = None) -> Checkpoint:
+def open(
+    path: Where, *, threads: int | None = None, storage_options: StorageOptions = None
+) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping from tensor names to NumPy arrays."""
-    return Checkpoint(open_reader(path, threads))
+    return Checkpoint(open_reader(path, threads, storage_options))

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 
-from . import _core, _formats
-from ._arguments import PathLike, resolve_path, thread_count
+from . import _formats
+from ._arguments import thread_count
 from ._errors import CheckpointNotFoundError
 from ._foreign_reader import ForeignReader
 from ._formats.base import Contents, LazyTensor
+from ._location import StorageOptions, Where, locate
 from ._native_reader import NativeReader
 from ._reader import Reader
 from ._tree import nodes
 from ._tree.encoding import Symbol
 
 
-def open_reader(path: PathLike, threads: int | None = None) -> Reader:
-    resolved = resolve_path(path)
+def open_reader(
+    path: Where, threads: int | None = None, storage_options: StorageOptions = None
+) -> Reader:
+    location = locate(path, storage_options)
     try:
-        return NativeReader(resolved, threads)
+        return NativeReader(location, threads)
     except CheckpointNotFoundError:
         # Our shards are safetensors files, and must not pass for a checkpoint without their index.
-        if _core.survey(os.fsencode(resolved))[0] in ("unfinished", "orphaned"):
+        if location.survey()[0] in ("unfinished", "orphaned"):
             raise
-        foreign = Path(resolve_path(path, keep_last_link=True))
+        foreign = Path(locate(path, storage_options, keep_last_link=True).path)
         found = _formats.recognise(foreign)
         if found is None:
             raise

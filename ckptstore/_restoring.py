@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Mapping
 
 from . import _frameworks
-from ._arguments import PathLike
 from ._errors import CheckpointError, MismatchError, message_of
+from ._location import StorageOptions, Where
 from ._matching import Load, Match
 from ._progress import Progress, ProgressSetting
 from ._reader import Reader, size_of
@@ -118,7 +118,7 @@ def _apply(reader: Reader, match: Match, atomic: bool, progress: ProgressSetting
 
 
 def restore(
-    path: PathLike,
+    path: Where,
     target: Any,
     *,
     strict: bool = True,
@@ -126,6 +126,7 @@ def restore(
     rename: Mapping[str, str] | None = None,
     threads: int | None = None,
     progress: ProgressSetting = None,
+    storage_options: StorageOptions = None,
 ) -> RestoreResult:
     """Fills a state that is shaped like the saved one.
 
@@ -140,8 +141,9 @@ def restore(
         rename: From names in the checkpoint, or prefixes of them, to those in the target.
         threads: How many threads read.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
+        storage_options: For a URL, the options of its fsspec file system.
     """
-    with open_reader(path, threads) as reader:
+    with open_reader(path, threads, storage_options) as reader:
         match = Match(reader, target, rename or {})
         _check_fit(match, reader.path, strict)
         return RestoreResult(

@@ -27,7 +27,7 @@ class PendingSave:
     """A save that is running in the background. It counts only once `result` has returned."""
 
     def __init__(self, writer: Writer, stall: float) -> None:
-        self._path = writer.options.path
+        self._path = writer.options.location.path
         self._process = os.getpid()
         self._finished = threading.Event()
         self._result: SaveResult | None = None

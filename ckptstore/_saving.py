@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from ._arguments import PathLike, resolve_path
+from ._location import StorageOptions, Where, locate
 from ._progress import ProgressSetting
 from ._saver import PendingSave, Saver
 from ._writer import DEFAULT_SHARD_SIZE, SaveOptions, SaveResult
@@ -11,7 +11,7 @@ _saver = Saver()
 
 
 def save(
-    path: PathLike,
+    path: Where,
     state: Any,
     *,
     metadata: Mapping[Any, Any] | None = None,
@@ -20,6 +20,7 @@ def save(
     shard_size: int = DEFAULT_SHARD_SIZE,
     threads: int | None = None,
     progress: ProgressSetting = None,
+    storage_options: StorageOptions = None,
 ) -> SaveResult:
     """Writes a state to the directory `path`.
 
@@ -33,13 +34,16 @@ def save(
         shard_size: The most bytes of tensor data in one file.
         threads: How many threads write.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
+        storage_options: For a URL, the options of its fsspec file system.
     """
-    options = SaveOptions(resolve_path(path), metadata, overwrite, durable, shard_size, threads)
+    options = SaveOptions(
+        locate(path, storage_options), metadata, overwrite, durable, shard_size, threads
+    )
     return _saver.save(state, lambda: options, progress)
 
 
 def save_async(
-    path: PathLike,
+    path: Where,
     state: Any,
     *,
     metadata: Mapping[Any, Any] | None = None,
@@ -47,12 +51,15 @@ def save_async(
     durable: bool = True,
     shard_size: int = DEFAULT_SHARD_SIZE,
     threads: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> PendingSave:
     """As `save`, but returns once the state has been copied, and writes in the background.
 
     It first waits for the previous background save, and raises if that one failed.
     """
-    options = SaveOptions(resolve_path(path), metadata, overwrite, durable, shard_size, threads)
+    options = SaveOptions(
+        locate(path, storage_options), metadata, overwrite, durable, shard_size, threads
+    )
     return _saver.save_async(state, lambda: options)
 
 

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ._arguments import PathLike, resolve_path
 from ._errors import CorruptCheckpointError
+from ._location import StorageOptions, Where, locate
 from ._native_reader import NativeReader
 from ._progress import Progress, ProgressSetting
 from ._text import printable, quoted
@@ -25,23 +25,27 @@ class VerifyReport:
 
 
 def verify(
-    path: PathLike, *, threads: int | None = None, progress: ProgressSetting = None
+    path: Where,
+    *,
+    threads: int | None = None,
+    progress: ProgressSetting = None,
+    storage_options: StorageOptions = None,
 ) -> VerifyReport:
     """Checks every byte of a checkpoint. Damage is reported; only other errors are raised.
 
     If the manifest or the index is damaged, no tensor can be read or named.
     """
-    path = resolve_path(path)
+    location = locate(path, storage_options)
     try:
-        with NativeReader(path, threads) as reader, Progress("Verifying", progress) as shown:
+        with NativeReader(location, threads) as reader, Progress("Verifying", progress) as shown:
             reader.metadata()
             for node in nodes.tensors_in(reader.tree()):
                 reader.info_of(node)
             found = reader.find_damage(shown.whole())
     except CorruptCheckpointError as error:
-        return VerifyReport(path, [], [str(error)])
+        return VerifyReport(location.path, [], [str(error)])
     return VerifyReport(
-        path,
+        location.path,
         list(dict.fromkeys(tensor for _, tensor, _ in found if tensor is not None)),
         [
             ("" if tensor is None else f"tensor {quoted(tensor)}: ")

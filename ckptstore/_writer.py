@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping
@@ -11,6 +10,7 @@ from typing import Any, Callable, Mapping
 from . import _core, _frameworks
 from ._arguments import thread_count, whole_number
 from ._layers import recording
+from ._location import Location
 from ._progress import Progress, ProgressSetting
 from ._text import printable, size_text
 from ._tree.encoding import Explain, encode_metadata, encode_state
@@ -37,7 +37,7 @@ class SaveResult:
 
 @dataclass(frozen=True)
 class SaveOptions:
-    path: str
+    location: Location
     metadata: Mapping[Any, Any] | None
     overwrite: bool
     durable: bool
@@ -78,28 +78,37 @@ class Writer:
         """From here on, the state may change or go."""
         self._sources = arena.snapshot(self._sources, self._threads)
 
+    def _for_core(self) -> _core.SaveOptions:
+        native = _core.SaveOptions()
+        native.sections = self._sections
+        native.step = self.options.step
+        native.metrics = list(self.options.metrics.items())
+        native.ranking = self.options.ranking
+        native.overwrite = bool(self.options.overwrite)
+        native.durable = bool(self.options.durable)
+        native.shard_size = self._shard_size
+        return native
+
     def write(self, stall: Callable[[], float], progress: ProgressSetting) -> SaveResult:
         options = self.options
         if options.before_writing:
             options.before_writing()
         started = time.perf_counter()
         with Progress("Saving", progress) as shown:
+            where = options.location
             manifest = _core.save(
-                directory=os.fsencode(options.path),
-                sources=self._sources,
-                sections=self._sections,
-                step=options.step,
-                metrics=list(options.metrics.items()),
-                ranking=options.ranking,
-                overwrite=bool(options.overwrite),
-                durable=bool(options.durable),
-                shard_size=self._shard_size,
-                threads=self._threads,
-                progress=shown.whole(),
+                where.storage,
+                where.key,
+                self._sources,
+                self._for_core(),
+                self._threads,
+                shown.whole(),
             )
         seconds = time.perf_counter() - started
         size = manifest["stored_bytes"]
-        result = SaveResult(options.path, options.step, options.metrics, size, stall(), seconds)
+        result = SaveResult(
+            options.location.path, options.step, options.metrics, size, stall(), seconds
+        )
         logger.info(
             "saved %s: %s in %.3f s (%s/s), stall %.3f s",
             *(printable(result.path), size_text(size), seconds),

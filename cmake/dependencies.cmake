@@ -1,6 +1,6 @@
-# Defines dep::xxhash and dep::yyjson, from pinned sources or from the system.
+# Defines dep::xxhash, dep::yyjson and dep::zstd, from pinned sources or from the system.
 
-option(CKPTSTORE_SYSTEM_LIBRARIES "Use the system's xxHash (0.8+) and yyjson (0.10+)" OFF)
+option(CKPTSTORE_SYSTEM_LIBRARIES "Use the system's xxHash (0.8+), yyjson (0.10+) and zstd (1.5+)" OFF)
 set(CKPTSTORE_SOURCE_CACHE "${CMAKE_BINARY_DIR}/sdists" CACHE PATH
     "Where pinned source archives are kept; fill it beforehand to build offline")
 
@@ -14,6 +14,12 @@ if(CKPTSTORE_SYSTEM_LIBRARIES)
   add_library(dep_yyjson INTERFACE)
   target_link_libraries(dep_yyjson INTERFACE yyjson::yyjson)
   add_library(dep::yyjson ALIAS dep_yyjson)
+  find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
+  find_library(ZSTD_LIBRARY zstd REQUIRED)
+  add_library(dep_zstd INTERFACE)
+  target_include_directories(dep_zstd SYSTEM INTERFACE "${ZSTD_INCLUDE_DIR}")
+  target_link_libraries(dep_zstd INTERFACE "${ZSTD_LIBRARY}")
+  add_library(dep::zstd ALIAS dep_zstd)
   return()
 endif()
 
@@ -52,8 +58,18 @@ target_include_directories(dep_yyjson SYSTEM PUBLIC "${yyjson_SOURCES}/yyjson")
 target_compile_definitions(dep_yyjson PUBLIC yyjson_api=)
 add_library(dep::yyjson ALIAS dep_yyjson)
 
+fetch_sdist(zstandard 0.23.0 b2d8c62d08e7255f68f7a740bae85b3c9b8e5466baa9cbf7f57f1cde0ac6bc09)
+add_library(dep_zstd STATIC "${zstandard_SOURCES}/zstd/zstd.c")
+target_include_directories(dep_zstd SYSTEM PUBLIC "${zstandard_SOURCES}/zstd")
+target_compile_definitions(dep_zstd PUBLIC ZSTDLIB_VISIBLE= ZDICTLIB_VISIBLE= ZSTDERRORLIB_VISIBLE=)
+# Only the fastest strategy is used, and the others take most of the time to compile.
+foreach(strategy DFAST GREEDY LAZY LAZY2 BTLAZY2 BTOPT BTULTRA)
+  target_compile_definitions(dep_zstd PRIVATE ZSTD_EXCLUDE_${strategy}_BLOCK_COMPRESSOR)
+endforeach()
+add_library(dep::zstd ALIAS dep_zstd)
+
 if(SKBUILD)
-  # Both libraries are linked in, so their licences travel in the wheel. yyjson's opens its header.
+  # The libraries are linked in, so their licences travel in the wheel. yyjson's opens its header.
   file(READ "${yyjson_SOURCES}/yyjson/yyjson.h" header LIMIT 4096)
   string(FIND "${header}" "*/" licence_end)
   string(SUBSTRING "${header}" 2 ${licence_end} licence)
@@ -61,4 +77,6 @@ if(SKBUILD)
   install(FILES "${CMAKE_BINARY_DIR}/LICENSE.yyjson" DESTINATION ckptstore/licenses)
   install(FILES "${xxhash_SOURCES}/deps/xxhash/LICENSE"
           DESTINATION ckptstore/licenses RENAME LICENSE.xxhash)
+  install(FILES "${zstandard_SOURCES}/zstd/LICENSE"
+          DESTINATION ckptstore/licenses RENAME LICENSE.zstd)
 endif()

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from .._location import locate
 from .._runs.directory import StoreDirectory
 from .._runs.listing import list_steps, ranking_for
 from .._text import size_text
@@ -31,7 +32,7 @@ def _row(step: dict[str, Any]) -> list[str]:
 @json_option
 def command(root: str, monitor: str | None, mode: str | None, as_json: bool) -> None:
     """List the steps of a store."""
-    store = StoreDirectory(root)
+    store = StoreDirectory(locate(root))
     store.check_exists()
     store.check_is_no_checkpoint()
     steps = list_steps(store, *ranking_for(store, monitor, mode))

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from .._location import locate
 from .._runs.directory import StoreDirectory
 from .._runs.listing import list_steps, ranking_for
 from .._runs.store import Store
@@ -35,7 +36,7 @@ def command(
     """
     if not (keep_last or keep_every or keep_best):
         raise click.UsageError("say what to keep: --keep-last, --keep-every or --keep-best")
-    directory = StoreDirectory(root)
+    directory = StoreDirectory(locate(root))
     directory.check_exists()
     monitor, mode = ranking_for(directory, monitor, mode)
     if keep_best and not any(step["best"] for step in list_steps(directory, monitor, mode)):

@@ -2,12 +2,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import warnings
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
-from .. import _core, _formats
+from .. import _formats
 from .._arguments import PathLike, resolve_path, whole_number
 from .._errors import ConversionError
 from .._formats.base import Contents, LazyTensor, Output, Writer
@@ -16,6 +15,7 @@ from .._layers import recording
 from .._layers.report import Report
 from .._layers.stored import StoredModel
 from .._loading import selected
+from .._location import locate
 from .._memory import NDArray
 from .._progress import Progress, ProgressSetting
 from .._reader import Reader
@@ -123,7 +123,7 @@ def _write(
 
 
 def _check_destination(path: Path, to: str, force: bool) -> None:
-    holds_native = _core.survey(os.fsencode(path))[0] == "committed"
+    holds_native = locate(path).survey()[0] == "committed"
     if to != NATIVE:
         if holds_native:  # it would go on being what the path loads as
             refuse_to_replace(path / "manifest.json", "Choose another directory")

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _frameworks
 from .._formats.base import Contents, LazyTensor
+from .._location import locate
 from .._memory import Block, Memory, NDArray, fetch_by_blocks
 from .._tree.encoding import Array
 from .._writer import DEFAULT_SHARD_SIZE, SaveOptions, Writer
@@ -43,5 +44,5 @@ def write_native(
     has_blocks = all(tensor.read_block for tensor in tensors_in(contents.state).values())
     threads = None if has_blocks else 1  # so that each tensor is read once, and alone
     size = shard_size or DEFAULT_SHARD_SIZE
-    options = SaveOptions(path, contents.metadata, force, True, size, threads, **fields)
+    options = SaveOptions(locate(path), contents.metadata, force, True, size, threads, **fields)
     Writer(contents.state, options, _Blocks().explain).write(lambda: 0, progress=False)

@@ -9,6 +9,7 @@ from typing import Iterator, NamedTuple
 
 from .. import _core
 from .._errors import CheckpointExistsError, CheckpointNotFoundError
+from .._location import Location
 from .._text import printable
 
 PINNED = "pinned"
@@ -28,7 +29,7 @@ def tag_mark(tag: str) -> str:
 
 class StepDirectory(NamedTuple):
     step: int
-    path: str
+    location: Location
     # "committed"; "unfinished", as a killed or running save leaves it; "orphaned", if a finished
     # save has lost its manifest; or "empty", of our files.
     condition: str
@@ -42,27 +43,32 @@ class StepDirectory(NamedTuple):
     def tags(self) -> list[str]:
         return sorted(m[len(_TAG_PREFIX) :] for m in self.marks if m.startswith(_TAG_PREFIX))
 
+    @property
+    def path(self) -> str:
+        return self.location.path
+
     def manifest(self) -> _core.Manifest:
-        return _core.read_manifest(os.fsencode(self.path))
+        return self.location.manifest()
 
     def set_mark(self, mark: str, present: bool) -> None:
-        _core.set_mark(os.fsencode(self.path), mark, present)
+        self.location.set_mark(mark, present)
 
     def remove(self) -> None:
-        _core.remove_checkpoint(os.fsencode(self.path))
+        self.location.remove_checkpoint()
 
     def remove_leftovers(self, orphans_too: bool) -> None:
-        _core.remove_leftovers(os.fsencode(self.path), orphans_too)
+        self.location.remove_leftovers(orphans_too)
 
 
 class StoreDirectory:
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.root = location.path
 
     def check_is_no_checkpoint(self) -> None:
         """Otherwise the store would look empty, and a run would start from scratch."""
         try:
-            _core.read_manifest(os.fsencode(self.root))
+            self.location.manifest()
         except CheckpointNotFoundError:
             return
         raise CheckpointExistsError(
@@ -72,24 +78,24 @@ class StoreDirectory:
         )
 
     def check_exists(self) -> None:
-        _core.list_directory(os.fsencode(self.root))
+        self.location.names()
 
-    def path_of(self, step: int) -> str:
-        return os.path.join(self.root, f"step_{step:08d}")
+    def location_of(self, step: int) -> Location:
+        return self.location.child(f"step_{step:08d}")
 
     def at(self, step: int) -> StepDirectory:
-        path = self.path_of(step)
-        condition, marks = _core.survey(os.fsencode(path))
-        if os.path.islink(path):
+        location = self.location_of(step)
+        condition, marks = location.survey()
+        if location.is_local and os.path.islink(location.path):
             # It is some other run's step: a mark keeps retention away from it.
             marks.append("link")
-            condition = condition if os.path.exists(path) else "orphaned"
-        return StepDirectory(step, path, condition, marks)
+            condition = condition if os.path.exists(location.path) else "orphaned"
+        return StepDirectory(step, location, condition, marks)
 
     def numbers(self) -> list[int]:
         """Of all step directories, committed or not, in ascending order."""
         try:
-            names = _core.list_directory(os.fsencode(self.root))
+            names = self.location.names()
         except CheckpointNotFoundError:
             return []
         return sorted(int(match[1]) for match in map(_STEP.fullmatch, names) if match)

@@ -47,7 +47,7 @@ def steps_to_remove(
             return unwanted
         # With no fresh commit to rely on, the step that a run would resume from must prove sound.
         latest = max(manifests)
-        if verify(by_step[latest].path).ok:
+        if verify(by_step[latest].location).ok:
             return unwanted
         damaged.add(manifests.pop(latest)["attempt"])
 

@@ -14,6 +14,7 @@ from .._errors import (
     StorageError,
     message_of,
 )
+from .._location import Location
 from .._text import printable
 from .directory import StepDirectory, StoreDirectory
 
@@ -38,18 +39,18 @@ def _attempt_in(directory: StepDirectory) -> str | None:
     return None
 
 
-def read_step(directory: StepDirectory, read: Callable[[str], T], damaged: set[str]) -> T:
+def read_step(directory: StepDirectory, read: Callable[[Location], T], damaged: set[str]) -> T:
     """Adds the step's attempt to `damaged` if it proves to be."""
     attempt = _attempt_in(directory)
     try:
-        return read(directory.path)
+        return read(directory.location)
     except CorruptCheckpointError:
         damaged.update([attempt] if attempt else [])
         raise
 
 
 def _try_newest_first(
-    store: StoreDirectory, read: Callable[[str], T], damaged: set[str]
+    store: StoreDirectory, read: Callable[[Location], T], damaged: set[str]
 ) -> list[T]:
     numbers = store.numbers()
     causes: list[str] = []
@@ -96,7 +97,7 @@ def _warn(outcome: str, store: StoreDirectory, causes: list[str]) -> None:
 
 
 def from_newest_sound(
-    store: StoreDirectory, read: Callable[[str], T], damaged: set[str]
+    store: StoreDirectory, read: Callable[[Location], T], damaged: set[str]
 ) -> list[T]:
     """What `read` gives for the newest step that it can read; nothing if the store is empty.
 

@@ -7,9 +7,10 @@ import time
 import warnings
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
-from .._arguments import PathLike, resolve_path, thread_count, whole_number
+from .._arguments import thread_count, whole_number
 from .._errors import CheckpointExistsError, CheckpointNotFoundError, StorageError, message_of
 from .._loading import load
+from .._location import Location, StorageOptions, Where, locate
 from .._progress import ProgressSetting
 from .._restoring import RestoreResult, restore
 from .._saver import PendingSave, Saver
@@ -54,11 +55,12 @@ class Store:
             that is on the background thread.
         shard_size: The most bytes of tensor data in one file.
         threads: How many threads write and read.
+        storage_options: For a URL, the options of its fsspec file system.
     """
 
     def __init__(
         self,
-        root: PathLike,
+        root: Where,
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
@@ -68,14 +70,15 @@ class Store:
         on_commit: Callable[[SaveResult], object] | None = None,
         shard_size: int = DEFAULT_SHARD_SIZE,
         threads: int | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, monitor, mode)
         self._on_commit = on_commit
         self._shard_size = whole_number("shard_size", shard_size, 1)
         self._threads = thread_count(threads) or None
-        self._directory = StoreDirectory(resolve_path(root))
+        self._directory = StoreDirectory(locate(root, storage_options))
         self._directory.check_is_no_checkpoint()
-        if os.path.islink(root) and not os.path.exists(root):
+        if not isinstance(root, Location) and os.path.islink(root) and not os.path.exists(root):
             raise self._not_found(f"gone: {os.fsdecode(root)} is a link that leads nowhere")
         self._saver = Saver()
         self._damaged: set[str] = set()
@@ -278,7 +281,7 @@ class Store:
         self.wait()
         return self._find(step)
 
-    def _read(self, step: int | str | None, read: Callable[[str], Any]) -> list[Any]:
+    def _read(self, step: int | str | None, read: Callable[[Location], Any]) -> list[Any]:
         if step is not None:
             return [read_step(self._settled(step), read, self._damaged)]
         self.wait()
@@ -305,7 +308,7 @@ class Store:
             self._warn_of_later_steps(step)
         directory = self._directory.at(step)
         return SaveOptions(
-            directory.path,
+            directory.location,
             metadata,
             overwrite=overwrite or self._may_replace(directory),
             durable=True,
@@ -335,7 +338,7 @@ class Store:
             if not directory.committed:
                 return False
             known_damaged = not pruning.readable_manifests([directory], self._damaged)
-            if known_damaged or not verify(directory.path, progress=False).ok:
+            if known_damaged or not verify(directory.location, progress=False).ok:
                 logger.warning("replacing step %d, which is damaged", directory.step)
                 return True
         except CheckpointNotFoundError:

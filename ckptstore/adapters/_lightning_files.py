@@ -14,7 +14,7 @@ import uuid
 import warnings
 from typing import Any, Iterator
 
-from .. import _core
+from .. import _location
 from .._arguments import PathLike, resolve_path
 from .._errors import CheckpointError, from_core
 from .._saving import save
@@ -64,7 +64,7 @@ def _discard(directory: str) -> str:
     hidden = os.path.join(parent, _REMOVING + uuid.uuid4().hex)
     os.rename(directory, hidden)
     _sync_directory(parent)
-    _core.remove_checkpoint(os.fsencode(hidden))
+    _location.locate(hidden).remove_checkpoint()
     return hidden
 
 
@@ -75,7 +75,7 @@ def _remove_leftovers(parent: str) -> None:
             path = os.path.join(parent, name)
             with contextlib.suppress(OSError):
                 if name.startswith(_REMOVING):
-                    _core.remove_checkpoint(os.fsencode(path))
+                    _location.locate(path).remove_checkpoint()
                 elif name.startswith(_SAVING) and _is_abandoned(path):
                     _discard(path)
 
@@ -124,7 +124,7 @@ def remove(path: str) -> None:
     with _as_storage_errors("remove", path):
         if not _is_directory(path):
             os.remove(path)  # a link, or a file from torch.save
-        elif _core.survey(os.fsencode(path))[0] != "empty":
+        elif _location.locate(path).survey()[0] != "empty":
             hidden = _discard(path)
             if os.path.exists(hidden):
                 warnings.warn(

@@ -12,17 +12,6 @@ namespace {
 
 constexpr int kStageTries = 5;
 
-// For housekeeping: what it leaves is only garbage, which a later save sweeps up.
-template <class Action>
-bool try_to(const Action& action) noexcept {
-  try {
-    action();
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 Attempt::Attempt(Storage& storage, std::string directory, bool overwrite, bool durable)
@@ -44,10 +33,6 @@ Attempt::Attempt(Storage& storage, std::string directory, bool overwrite, bool d
 }
 
 std::string Attempt::path_of(std::string_view name) const { return join_path(directory_, name); }
-
-std::string Attempt::add_file(const std::string& name) {
-  return files_.emplace_back(path_of(name));
-}
 
 void Attempt::check_destination() const {
   const auto refuse = [&](const std::string& cause) {
@@ -120,7 +105,8 @@ void Attempt::publish_or_find_out() {
     publish();
   } catch (const Error& error) {
     try {
-      storage_.remove(staged_path_);  // so that a delayed request cannot still commit
+      // So that a delayed request cannot still commit.
+      storage_.withdraw(staged_path_, path_of(kManifestName));
       const auto manifest = find_manifest(storage_, directory_);
       if (manifest && manifest->attempt == id_) return;
     } catch (const Error& unreadable) {
@@ -156,7 +142,7 @@ void Attempt::abandon() noexcept {
   staged_.reset();
   claim_.reset();
   if (may_be_committed_) return;
-  for (const std::string& path : files_) try_to([&] { storage_.remove(path); });
+  try_to([&] { remove_attempt_files(storage_, directory_, id_); });
   try_to([&] { storage_.remove(staged_path_); });
   std::for_each(new_directories_.rbegin(), new_directories_.rend(), [&](const std::string& path) {
     try_to([&] { storage_.remove_directory_if_empty(path); });

@@ -20,14 +20,13 @@ class Attempt {
 
   const std::string& id() const { return id_; }
 
-  // The path for a new file of this attempt.
-  std::string add_file(const std::string& name);
+  std::string path_of(std::string_view name) const;
 
-  // Every added file must be finished. On return the checkpoint is visible, and durable if asked.
+  // Every file of the attempt must be finished. On return the checkpoint is visible, and durable if
+  // asked.
   void commit(const std::string& manifest);
 
  private:
-  std::string path_of(std::string_view name) const;
   void check_destination() const;
   void make_directories(const std::string& path);
   void stage();
@@ -44,7 +43,6 @@ class Attempt {
   std::string staged_path_;
   std::unique_ptr<WritableFile> staged_;
   std::unique_ptr<Claim> claim_;
-  std::vector<std::string> files_;
   std::vector<std::string> new_directories_;  // outermost first
   bool may_be_committed_ = false;
 };

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <chrono>
 #include <map>
+#include <set>
 
 #include "engine/manifest_file.h"
 #include "format/file_names.h"
@@ -30,18 +31,21 @@ bool looks_dead(Storage& storage, const std::string& attempt, const std::string&
 
 void sweep(Storage& storage, const std::string& directory, Sweep scope, bool durable) {
   std::map<std::string, Paths> attempts;
+  std::set<std::string> failed;
   for (const std::string& name : storage.list(directory)) {
     if (const auto attempt = attempt_of(name)) {
       attempts[*attempt].push_back(join_path(directory, name));
+      if (is_failure_name(name)) failed.insert(*attempt);
     }
   }
 
   std::map<std::string, Paths> ended;
   for (auto& [attempt, files] : attempts) {
     const std::string staged = join_path(directory, staged_manifest_name(attempt));
-    if (storage.status(staged)) {
-      if (!looks_dead(storage, attempt, staged, files)) continue;
-      storage.remove(staged);
+    const bool has_failed = failed.count(attempt) != 0;
+    if (has_failed || storage.status(staged)) {
+      if (!has_failed && !looks_dead(storage, attempt, staged, files)) continue;
+      storage.withdraw(staged, join_path(directory, kManifestName));
     } else if (scope == Sweep::kDeadSaves) {
       continue;
     }
@@ -55,6 +59,16 @@ void sweep(Storage& storage, const std::string& directory, Sweep scope, bool dur
   if (durable) storage.sync_directory(directory);
   for (const auto& [attempt, files] : ended) {
     for (const std::string& path : files) storage.remove(path);
+  }
+}
+
+void remove_attempt_files(Storage& storage, const std::string& directory,
+                          const std::string& attempt, std::optional<uint64_t> rank) {
+  for (const std::string& name : storage.list(directory)) {
+    const bool is_chosen = attempt_of(name) == attempt && (!rank || rank_of(name) == rank);
+    if (is_chosen && name != staged_manifest_name(attempt) && !is_failure_name(name)) {
+      try_to([&] { storage.remove(join_path(directory, name)); });
+    }
   }
 }
 

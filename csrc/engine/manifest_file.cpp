@@ -12,11 +12,8 @@ namespace {
 std::optional<std::string> read_text(Storage& storage, const std::string& path) {
   if (!storage.status(path)) return std::nullopt;
   try {
-    const auto file = storage.open(path);
     // One byte past the limit is enough for the checksum to fail.
-    std::string text(std::min(file->size(), kMaxManifestSize + 1), '\0');
-    file->read(0, text.size(), reinterpret_cast<std::byte*>(text.data()));
-    return text;
+    return read_file(storage, path, kMaxManifestSize + 1);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kNotFound) return std::nullopt;
     throw blame_file(path, error);
@@ -51,6 +48,13 @@ std::string describe_absence(Storage& storage, const std::string& directory) {
 }
 
 }  // namespace
+
+std::string read_file(Storage& storage, const std::string& path, uint64_t limit) {
+  const auto file = storage.open(path);
+  std::string bytes(std::min(file->size(), limit), '\0');
+  file->read(0, bytes.size(), reinterpret_cast<std::byte*>(bytes.data()));
+  return bytes;
+}
 
 std::optional<Manifest> find_manifest(Storage& storage, const std::string& directory) {
   const std::string path = join_path(directory, kManifestName);

@@ -1,8 +1,6 @@
 #include "engine/save.h"
 
-#include "engine/attempt.h"
 #include "engine/cleanup.h"
-#include "engine/shard_writer.h"
 #include "format/file_names.h"
 #include "format/limits.h"
 #include "util/error.h"
@@ -26,28 +24,25 @@ void add_section(WritableFile& index, std::string_view name, const std::string& 
 
 Manifest save(Storage& storage, const std::string& directory, const std::vector<Source>& sources,
               const SaveOptions& options, const Workers& workers) {
-  ShardPlan plan = plan_shards(sources, options.shard_size);
   Attempt attempt(storage, directory, options.overwrite, options.durable);
+  const Part whole = write_part(storage, {directory, attempt.id(), 0}, sources, options, workers);
+  return commit_checkpoint(storage, attempt, whole, options);
+}
 
+Manifest commit_checkpoint(Storage& storage, Attempt& attempt, const Part& whole,
+                           const SaveOptions& options) {
   Manifest manifest;
   manifest.attempt = attempt.id();
   manifest.step = options.step;
   manifest.metrics = options.metrics;
   manifest.ranking = options.ranking;
-  manifest.tensor_count = sources.size();
-  std::vector<std::string> paths;
-  for (const PlannedShard& shard : plan.shards) {
-    const std::string name = shard_name(attempt.id(), 0, paths.size());
-    paths.push_back(attempt.add_file(name));
-    manifest.shards.push_back(
-        {name, shard.size, shard.header.size(), to_hex(hash_bytes(shard.header))});
-  }
-  write_shards(storage, paths, sources, plan, options.durable, workers);
+  manifest.tensor_count = whole.tensors.size();
+  manifest.shards = whole.shards;
 
   manifest.index_name = index_name(attempt.id());
   const auto index =
-      storage.create(attempt.add_file(manifest.index_name), {options.durable, std::nullopt});
-  add_section(*index, kTableSection, encode_table(plan.tensors, kChunkSize), manifest);
+      storage.create(attempt.path_of(manifest.index_name), {options.durable, std::nullopt});
+  add_section(*index, kTableSection, encode_table(whole.tensors, whole.chunk_size), manifest);
   for (const auto& [name, bytes] : options.sections) add_section(*index, name, bytes, manifest);
   index->finish();
 

@@ -15,16 +15,21 @@ void check_shard_count(uint64_t count) {
   }
 }
 
-Tensor cut_into_pieces(const Source& source, uint64_t shard_size) {
-  Tensor tensor{source.name, source.dtype, source.shape, {}, source.tied_to};
+Tensor cut_into_pieces(const Source& source, uint64_t shard_size, uint64_t chunk_size) {
+  const auto& placement = source.placement;
+  Tensor tensor{
+      source.name, source.dtype, placement ? placement->whole : source.shape, {}, source.tied_to};
   if (source.tied_to) return tensor;
   check_shard_count(source.size() / shard_size);
   const uint64_t item_size = source.dtype.item_size;
   const uint64_t max_elements = item_size == 0 ? kMaxTensorSize : shard_size / item_size;
   for (Box& box : split(source.shape, std::max<uint64_t>(max_elements, 1))) {
     const uint64_t size = element_count(box.extent) * item_size;
+    for (size_t axis = 0; placement && axis < box.start.size(); ++axis) {
+      box.start[axis] += placement->start[axis];
+    }
     tensor.pieces.push_back(
-        {std::move(box), 0, 0, size, std::vector<Digest>(divide_up(size, kChunkSize))});
+        {std::move(box), 0, 0, size, std::vector<Digest>(divide_up(size, chunk_size))});
   }
   return tensor;
 }
@@ -55,13 +60,15 @@ void lay_out(PlannedShard& shard, std::vector<Tensor>& tensors) {
 
 }  // namespace
 
-ShardPlan plan_shards(const std::vector<Source>& sources, uint64_t shard_size) {
+ShardPlan plan_shards(const std::vector<Source>& sources, uint64_t shard_size,
+                      uint64_t chunk_size) {
   ShardPlan plan;
+  plan.chunk_size = chunk_size;
   plan.tensors.reserve(sources.size());
   uint64_t data_size = 0;
   uint64_t header_size = 0;
   for (const Source& source : sources) {
-    Tensor& tensor = plan.tensors.emplace_back(cut_into_pieces(source, shard_size));
+    Tensor& tensor = plan.tensors.emplace_back(cut_into_pieces(source, shard_size, chunk_size));
     uint64_t first_byte = 0;
     for (size_t number = 0; number < tensor.pieces.size(); ++number) {
       Piece& piece = tensor.pieces[number];

@@ -22,11 +22,12 @@ struct PlannedShard {
 
 // Where every byte will go. Only the chunks' hashes remain to be filled in.
 struct ShardPlan {
+  uint64_t chunk_size = 0;
   std::vector<Tensor> tensors;
   std::vector<PlannedShard> shards;
 };
 
 // A shard holds at most `shard_size` bytes of data; a larger tensor is cut into pieces.
-ShardPlan plan_shards(const std::vector<Source>& sources, uint64_t shard_size);
+ShardPlan plan_shards(const std::vector<Source>& sources, uint64_t shard_size, uint64_t chunk_size);
 
 }  // namespace ckptstore

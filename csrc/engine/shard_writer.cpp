@@ -11,8 +11,8 @@
 #include <cstring>
 #include <future>
 
-#include "format/limits.h"
 #include "util/buffer.h"
+#include "util/sizes.h"
 
 namespace ckptstore {
 namespace {
@@ -84,7 +84,8 @@ class ShardWriter {
     for (uint64_t first = 0; first < size;) {
       Request& request = requests_.back();
       const uint64_t room = kRequestPayload - request.size;
-      const uint64_t taken = size - first <= room ? size - first : round_down(room, kChunkSize);
+      const uint64_t taken =
+          size - first <= room ? size - first : round_down(room, plan_.chunk_size);
       if (taken == 0) {
         start_request(request.shard, request.offset + request.size);
         continue;
@@ -105,10 +106,10 @@ class ShardWriter {
     } else if (!by_chunk) {
       layout.gather(source.view.data, 0, first, segment.size, to);
     }
-    for (uint64_t done = 0; done < segment.size; done += kChunkSize) {
-      const uint64_t size = std::min(kChunkSize, segment.size - done);
+    for (uint64_t done = 0; done < segment.size; done += plan_.chunk_size) {
+      const uint64_t size = std::min(plan_.chunk_size, segment.size - done);
       if (by_chunk) std::memcpy(to + done, source.view.data + first + done, size);
-      piece_of(*segment.piece).chunks[(segment.first + done) / kChunkSize] =
+      piece_of(*segment.piece).chunks[(segment.first + done) / plan_.chunk_size] =
           hash_bytes(to + done, size);
     }
   }

@@ -21,7 +21,11 @@ void check_limits(const Source& source) {
     refuse(source, "its dtype's description is over 64 KiB; save the fields apart");
   }
   if (source.shape.size() > kMaxRank) refuse(source, "it has over 32 dimensions; reshape it");
-  if (!has_allowed_size(source.shape, source.dtype.item_size)) refuse(source, "it is over 64 PiB");
+  const Shape& whole = source.placement ? source.placement->whole : source.shape;
+  if (!has_allowed_size(whole, source.dtype.item_size)) refuse(source, "it is over 64 PiB");
+  if (source.placement && !fits_within({source.placement->start, source.shape}, whole)) {
+    refuse(source, "this rank's piece lies outside it; check its offset and global shape");
+  }
 }
 
 struct ByIdentity {
@@ -42,10 +46,11 @@ void prepare_sources(std::vector<Source>& sources) {
   std::set<const Source*, ByIdentity> stored;
   for (Source& source : sources) {
     check_limits(source);
-    if (!names.insert(source.name).second) refuse(source, "two tensors have this name; rename one");
+    if (!source.placement && !names.insert(source.name).second)
+      refuse(source, "two tensors have this name; rename one");
     dtypes.insert(source.dtype.name);
     if (dtypes.size() > kMaxDTypes) refuse(source, "the state has over 65,536 dtypes");
-    if (source.size() == 0) continue;  // empty tensors share addresses by chance
+    if (source.placement || source.size() == 0) continue;  // empty ones share addresses by chance
     if (const auto [first, is_new] = stored.insert(&source); !is_new) {
       source.tied_to = *first - sources.data();
     }

@@ -13,7 +13,14 @@ namespace ckptstore {
 // Copies a range of a tensor's packed bytes, at most kRequestSize of them. Any thread may call it.
 using Fetch = std::function<void(uint64_t first, uint64_t size, std::byte* to)>;
 
-// A tensor to be saved. The caller keeps its memory alive for as long as the source is in use.
+// Where a rank's array lies in a tensor that spans ranks.
+struct Placement {
+  Shape start;
+  Shape whole;
+};
+
+// A tensor to be saved, or a box of one. The caller keeps its memory alive for as long as the
+// source is in use.
 struct Source {
   std::string name;
   DType dtype;
@@ -21,6 +28,8 @@ struct Source {
   View view;
   // For data that the core cannot read itself, as on a GPU. The view then only identifies it.
   Fetch fetch;
+  // Sources with a placement may share a name, and are never tied.
+  std::optional<Placement> placement;
   // The position of an earlier source with the same data; set by prepare_sources.
   std::optional<uint64_t> tied_to;
 

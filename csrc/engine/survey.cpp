@@ -35,7 +35,11 @@ bool has_finished_save(Storage& storage, const std::string& directory,
                        const std::vector<std::string>& names) {
   return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
     const auto attempt = attempt_of(name);
+    const auto notes_its_failure = [&](const std::string& other) {
+      return is_failure_name(other) && attempt_of(other) == attempt;
+    };
     return attempt && name == index_name(*attempt) &&
+           std::none_of(names.begin(), names.end(), notes_its_failure) &&
            !storage.status(join_path(directory, staged_manifest_name(*attempt))) &&
            storage.status(join_path(directory, name));
   });

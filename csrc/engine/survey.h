@@ -22,7 +22,7 @@ struct Survey {
 
 Survey survey(Storage& storage, const std::string& directory);
 
-// Whether the listing has the index of an attempt that is no longer staged.
+// Whether the listing has the index of an attempt that is no longer staged, and did not fail.
 bool has_finished_save(Storage& storage, const std::string& directory,
                        const std::vector<std::string>& names);
 

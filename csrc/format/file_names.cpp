@@ -1,6 +1,7 @@
 #include "format/file_names.h"
 
 #include <algorithm>
+#include <charconv>
 #include <random>
 
 #include "util/hash.h"
@@ -12,6 +13,8 @@ constexpr std::string_view kPrefix = "ckpt-";
 constexpr std::string_view kStagedSuffix = ".staged";
 constexpr std::string_view kIndexSuffix = ".index";
 constexpr std::string_view kShardSuffix = ".safetensors";
+constexpr std::string_view kPartSuffix = ".part";
+constexpr std::string_view kFailureSuffix = ".failed";
 constexpr std::string_view kMarkSuffix = ".ckpt-mark";
 constexpr size_t kIdDigits = 32;
 constexpr size_t kHostDigits = 8;
@@ -60,6 +63,18 @@ std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number)
   return name_of(attempt, (dashed(rank) + dashed(number)).append(kShardSuffix));
 }
 
+std::string part_name(std::string_view attempt, uint64_t rank) {
+  return name_of(attempt, dashed(rank).append(kPartSuffix));
+}
+
+std::string failure_name(std::string_view attempt, uint64_t rank) {
+  return name_of(attempt, dashed(rank).append(kFailureSuffix));
+}
+
+bool is_failure_name(std::string_view file_name) {
+  return attempt_of(file_name) && file_name.substr(file_name.rfind('.')) == kFailureSuffix;
+}
+
 std::optional<std::string> attempt_of(std::string_view file_name) {
   if (file_name.substr(0, kPrefix.size()) != kPrefix) return std::nullopt;
   file_name.remove_prefix(kPrefix.size());
@@ -68,8 +83,17 @@ std::optional<std::string> attempt_of(std::string_view file_name) {
   std::string_view rest = file_name.substr(kIdDigits);
   if (rest == kStagedSuffix || rest == kIndexSuffix) return attempt;
   const bool has_rank = skip_dashed_number(rest);
+  if (has_rank && (rest == kPartSuffix || rest == kFailureSuffix)) return attempt;
   if (has_rank && skip_dashed_number(rest) && rest == kShardSuffix) return attempt;
   return std::nullopt;
+}
+
+std::optional<uint64_t> rank_of(std::string_view file_name) {
+  if (!attempt_of(file_name)) return std::nullopt;
+  file_name.remove_prefix(kPrefix.size() + kIdDigits + 1);
+  uint64_t rank = 0;
+  const auto parsed = std::from_chars(file_name.data(), file_name.data() + file_name.size(), rank);
+  return parsed.ec == std::errc() ? std::optional(rank) : std::nullopt;
 }
 
 std::string mark_name(std::string_view mark) { return std::string(mark).append(kMarkSuffix); }

@@ -17,9 +17,15 @@ bool began_on_host(std::string_view attempt, std::string_view host);
 std::string staged_manifest_name(std::string_view attempt);
 std::string index_name(std::string_view attempt);
 std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number);
+// In a save by several processes: a rank's part manifest, and the note that a rank is to blame.
+std::string part_name(std::string_view attempt, uint64_t rank);
+std::string failure_name(std::string_view attempt, uint64_t rank);
+bool is_failure_name(std::string_view file_name);
 
 // The attempt that wrote a file; nothing if ckptstore would not have given it this name.
 std::optional<std::string> attempt_of(std::string_view file_name);
+// The rank in the name of a shard, a part manifest or a note of failure.
+std::optional<uint64_t> rank_of(std::string_view file_name);
 
 // A mark is an empty file that says something of a checkpoint, such as that it is pinned.
 std::string mark_name(std::string_view mark);

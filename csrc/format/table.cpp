@@ -63,11 +63,8 @@ void check_disjoint(std::vector<ByteRange> ranges) {
   }
 }
 
-void check_pieces(const Tensor& tensor) {
-  std::vector<const Box*> boxes;
-  boxes.reserve(tensor.pieces.size());
-  for (const Piece& piece : tensor.pieces) boxes.push_back(&piece.box);
-  if (!tile_exactly(boxes, tensor.shape)) {
+void check_pieces(const Tensor& tensor, Coverage coverage) {
+  if (coverage == Coverage::kWhole && !is_covered(tensor)) {
     throw_corrupt("the pieces of tensor '" + tensor.name + "' do not cover it exactly");
   }
   if (tensor.pieces.size() > 1) {
@@ -78,6 +75,14 @@ void check_pieces(const Tensor& tensor) {
 }
 
 }  // namespace
+
+bool is_covered(const Tensor& tensor) {
+  if (tensor.pieces.size() == 1 && tensor.pieces[0].box.extent == tensor.shape) return true;
+  std::vector<const Box*> boxes;
+  boxes.reserve(tensor.pieces.size());
+  for (const Piece& piece : tensor.pieces) boxes.push_back(&piece.box);
+  return tile_exactly(boxes, tensor.shape);
+}
 
 std::string encode_table(const std::vector<Tensor>& tensors, uint64_t chunk_size) {
   std::vector<size_t> order(tensors.size());
@@ -159,7 +164,8 @@ class Table::Cursor {
   std::string_view rest_;
 };
 
-Table::Table(std::string_view bytes, const std::vector<Shard>& shards) : shards_(shards) {
+Table::Table(std::string_view bytes, const std::vector<Shard>& shards, Coverage coverage)
+    : shards_(shards), coverage_(coverage) {
   Cursor cursor(bytes);
   chunk_size_ = cursor.number(kMaxChunkSize, "a chunk size");
   if (chunk_size_ == 0) throw_corrupt("the tensor table has a chunk size of 0");
@@ -242,7 +248,7 @@ Tensor Table::tensor(uint64_t row) const {
   for (uint64_t left = cursor.number(cursor.rest().size(), "a piece count"); left > 0; --left) {
     tensor.pieces.push_back(parse_piece(cursor, tensor));
   }
-  check_pieces(tensor);
+  check_pieces(tensor, coverage_);
   return tensor;
 }
 

@@ -32,15 +32,22 @@ struct Tensor {
   uint64_t size() const { return element_count(shape) * dtype.item_size; }
 };
 
+// Whether the pieces cover the tensor exactly once.
+bool is_covered(const Tensor& tensor);
+
+enum class Coverage { kWhole, kPartial };
+
 // Tensors may come in any order. Of a tied one, only the name and `tied_to` are used.
 std::string encode_table(const std::vector<Tensor>& tensors, uint64_t chunk_size);
 
 // Parses rows on demand, so that finding one tensor among many costs a binary search. Anything
-// returned has been checked: pieces tile their tensor and lie within their shards. Failures are
-// kCorrupt or kNewerFormat. The bytes and the shards must outlive the table. Thread-safe.
+// returned has been checked: pieces lie within their shards and, unless the coverage is partial,
+// tile their tensor. Failures are kCorrupt or kNewerFormat. The bytes and the shards must outlive
+// the table. Thread-safe.
 class Table {
  public:
-  Table(std::string_view bytes, const std::vector<Shard>& shards);
+  Table(std::string_view bytes, const std::vector<Shard>& shards,
+        Coverage coverage = Coverage::kWhole);
 
   uint64_t rows() const { return rows_; }
   uint64_t chunk_size() const { return chunk_size_; }
@@ -58,6 +65,7 @@ class Table {
   Piece parse_piece(Cursor& cursor, const Tensor& tensor) const;
 
   const std::vector<Shard>& shards_;
+  Coverage coverage_;
   uint64_t chunk_size_ = 0;
   uint64_t rows_ = 0;
   std::vector<DType> dtypes_;

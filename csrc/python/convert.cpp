@@ -18,6 +18,8 @@ const char* name_of(ErrorKind kind) {
       return "corrupt";
     case ErrorKind::kNewerFormat:
       return "newer_format";
+    case ErrorKind::kRank:
+      return "rank";
     case ErrorKind::kLimit:
       return "limit";
     case ErrorKind::kStorage:
@@ -54,7 +56,7 @@ Workers to_workers(size_t threads, py::handle progress) {
   return {threads, [progress](uint64_t done, uint64_t total) {
             const WithGil gil;
             if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-            if (!progress.is_none()) progress(done, total);
+            if (!progress.is_none() && total != kOnlyWaiting) progress(done, total);
           }};
 }
 

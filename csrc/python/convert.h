@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "engine/source.h"
 #include "format/manifest.h"
 #include "python/gil.h"
 #include "util/layout.h"
@@ -23,6 +24,11 @@ struct Memory {
   py::object fetch;  // null unless the core cannot read the address
 };
 
+struct Sources {
+  std::vector<Source> list;
+  py::object owner;  // keeps their memory and their fetch functions alive
+};
+
 // Takes a NumPy array or a ckptstore._memory.Memory.
 Memory to_memory(py::handle object, uint64_t item_size);
 
@@ -38,7 +44,9 @@ py::dict to_dict(const Manifest& manifest);
 // Makes the core's errors raise those of ckptstore._errors.
 void translate_errors();
 
+void bind_storages(py::module_& module);
 void bind_saving(py::module_& module);
+void bind_groups(py::module_& module);
 void bind_reading(py::module_& module);
 void bind_directories(py::module_& module);
 

@@ -31,26 +31,28 @@ const char* name_of(Condition condition) {
 }  // namespace
 
 void bind_directories(py::module_& module) {
-  module.def("read_manifest", [](const std::string& directory) {
-    return to_dict(without_gil([&] { return read_manifest(*posix_storage(), directory); }));
+  module.def("read_manifest", [](Storage& storage, const std::string& directory) {
+    return to_dict(without_gil([&] { return read_manifest(storage, directory); }));
   });
-  module.def("list_directory", [](const std::string& directory) {
-    return to_texts(without_gil([&] { return posix_storage()->list(directory); }));
+  module.def("list_directory", [](Storage& storage, const std::string& directory) {
+    return to_texts(without_gil([&] { return storage.list(directory); }));
   });
-  module.def("survey", [](const std::string& directory) {
-    const Survey found = without_gil([&] { return survey(*posix_storage(), directory); });
+  module.def("survey", [](Storage& storage, const std::string& directory) {
+    const Survey found = without_gil([&] { return survey(storage, directory); });
     return py::make_tuple(name_of(found.condition), to_texts(found.marks));
   });
-  module.def("set_mark", [](const std::string& directory, const std::string& mark, bool present) {
-    without_gil([&] { set_mark(*posix_storage(), directory, mark, present); });
+  module.def("set_mark", [](Storage& storage, const std::string& directory, const std::string& mark,
+                            bool present) {
+    without_gil([&] { set_mark(storage, directory, mark, present); });
   });
-  module.def("remove_checkpoint", [](const std::string& directory) {
-    without_gil([&] { remove_checkpoint(*posix_storage(), directory); });
+  module.def("remove_checkpoint", [](Storage& storage, const std::string& directory) {
+    without_gil([&] { remove_checkpoint(storage, directory); });
   });
-  module.def("remove_leftovers", [](const std::string& directory, bool orphans_too) {
-    const Sweep scope = orphans_too ? Sweep::kEverything : Sweep::kDeadSaves;
-    without_gil([&] { remove_leftovers(*posix_storage(), directory, scope); });
-  });
+  module.def("remove_leftovers",
+             [](Storage& storage, const std::string& directory, bool orphans_too) {
+               const Sweep scope = orphans_too ? Sweep::kEverything : Sweep::kDeadSaves;
+               without_gil([&] { remove_leftovers(storage, directory, scope); });
+             });
 }
 
 }  // namespace ckptstore::python

@@ -3,7 +3,9 @@
 
 PYBIND11_MODULE(_core, module) {
   ckptstore::python::translate_errors();
+  ckptstore::python::bind_storages(module);
   ckptstore::python::bind_saving(module);
+  ckptstore::python::bind_groups(module);
   ckptstore::python::bind_reading(module);
   ckptstore::python::bind_directories(module);
 }

@@ -63,7 +63,8 @@ py::list load_rows(const TensorFiles& files, const std::vector<uint64_t>& rows,
   return arrays;
 }
 
-// Each item is (row, the box's start or None for the origin, array or Memory or None to verify).
+// Each item is (row, the box's start or None for the origin, where it goes). That is an array or a
+// Memory; or, only to verify it, a list of the box's extents, or None for the whole tensor.
 void read_boxes(const TensorFiles& files, const py::tuple& items, size_t threads,
                 py::handle progress) {
   std::vector<Tensor> tensors;
@@ -75,6 +76,10 @@ void read_boxes(const TensorFiles& files, const py::tuple& items, size_t threads
     Read& read = reads.emplace_back(Read{&tensor, Box::whole(tensor.shape), std::nullopt});
     if (!fields[1].is_none()) read.box.start = fields[1].cast<Shape>();
     if (fields[2].is_none()) continue;
+    if (py::isinstance<py::list>(fields[2])) {
+      read.box.extent = fields[2].cast<Shape>();
+      continue;
+    }
     Memory memory = to_memory(fields[2], tensor.dtype.item_size);
     if (memory.fetch) throw py::value_error("the core cannot write to this memory");
     read.box.extent = std::move(memory.shape);
@@ -113,12 +118,11 @@ py::bytes read_section(const Checkpoint& checkpoint, const std::string& name) {
 void bind_reading(py::module_& module) {
   py::class_<TensorFiles>(module, "TensorFiles").def("load", &load_rows).def("read", &read_boxes);
   py::class_<PlainFiles, TensorFiles>(module, "PlainFiles")
-      .def(py::init([] { return std::make_unique<PlainFiles>(posix_storage()); }))
+      .def(py::init<std::shared_ptr<Storage>>())
       .def("add", &add_plain_tensor);
   py::class_<Checkpoint, TensorFiles>(module, "Checkpoint")
-      .def(py::init([](const std::string& directory) {
-        return without_gil(
-            [&] { return std::make_unique<Checkpoint>(posix_storage(), directory); });
+      .def(py::init([](const std::shared_ptr<Storage>& storage, const std::string& directory) {
+        return without_gil([&] { return std::make_unique<Checkpoint>(storage, directory); });
       }))
       .def("manifest", [](const Checkpoint& self) { return to_dict(self.manifest()); })
       .def("index_path", [](const Checkpoint& self) { return to_text(self.index_path()); })

@@ -10,11 +10,6 @@
 namespace ckptstore::python {
 namespace {
 
-struct Sources {
-  std::vector<Source> list;
-  py::object owner;  // keeps their memory and their fetch functions alive
-};
-
 Fetch to_fetch(py::handle fetch) {
   return [fetch](uint64_t first, uint64_t size, std::byte* to) {
     const WithGil gil;
@@ -22,7 +17,8 @@ Fetch to_fetch(py::handle fetch) {
   };
 }
 
-// Each item is (name, dtype name, item size, array or Memory).
+// Each item is (name, dtype name, item size, array or Memory); a box of a tensor adds its start,
+// and the tensor's shape.
 Sources to_sources(const py::tuple& items) {
   Sources sources{{}, items};
   sources.list.reserve(items.size());
@@ -34,6 +30,9 @@ Sources to_sources(const py::tuple& items) {
     Memory memory = to_memory(fields[3], source.dtype.item_size);
     source.shape = std::move(memory.shape);
     source.view = std::move(memory.view);
+    if (fields.size() > 4) {
+      source.placement = Placement{fields[4].cast<Shape>(), fields[5].cast<Shape>()};
+    }
     if (memory.fetch) source.fetch = to_fetch(memory.fetch);
   }
   prepare_sources(sources.list);
@@ -46,15 +45,11 @@ Sources snapshot(const py::object& arena, const Sources& sources, size_t threads
   return {without_gil([&] { return memory.snapshot(sources.list, workers); }), arena};
 }
 
-py::dict save_sources(const std::string& directory, const Sources& sources,
-                      std::map<std::string, std::string> sections, std::optional<uint64_t> step,
-                      Metrics metrics, std::optional<Ranking> ranking, bool overwrite, bool durable,
-                      uint64_t shard_size, size_t threads, py::handle progress) {
-  const SaveOptions options{std::move(sections), step,    std::move(metrics), std::move(ranking),
-                            overwrite,           durable, shard_size};
+py::dict save_sources(Storage& storage, const std::string& directory, const Sources& sources,
+                      const SaveOptions& options, size_t threads, py::handle progress) {
   const Workers workers = to_workers(threads, progress);
-  return to_dict(without_gil(
-      [&] { return save(*posix_storage(), directory, sources.list, options, workers); }));
+  return to_dict(
+      without_gil([&] { return save(storage, directory, sources.list, options, workers); }));
 }
 
 // Python's own exit handlers cannot change the exit status. This runs after all of them.
@@ -68,15 +63,22 @@ void fail_at_exit() {
 }  // namespace
 
 void bind_saving(py::module_& module) {
-  using py::literals::operator""_a;
-
   py::class_<Sources>(module, "Sources").def(py::init(&to_sources));
   py::class_<Arena>(module, "Arena")
       .def(py::init())
       .def("snapshot", &snapshot)
       .def("release", &Arena::release);
-  module.def("save", &save_sources, "directory"_a, "sources"_a, "sections"_a, "step"_a, "metrics"_a,
-             "ranking"_a, "overwrite"_a, "durable"_a, "shard_size"_a, "threads"_a, "progress"_a);
+  py::class_<SaveOptions>(module, "SaveOptions")
+      .def(py::init())
+      .def_readwrite("sections", &SaveOptions::sections)
+      .def_readwrite("step", &SaveOptions::step)
+      .def_readwrite("metrics", &SaveOptions::metrics)
+      .def_readwrite("ranking", &SaveOptions::ranking)
+      .def_readwrite("overwrite", &SaveOptions::overwrite)
+      .def_readwrite("durable", &SaveOptions::durable)
+      .def_readwrite("shard_size", &SaveOptions::shard_size)
+      .def_readwrite("chunk_size", &SaveOptions::chunk_size);
+  module.def("save", &save_sources);
   module.def("fail_at_exit", &fail_at_exit);
 }
 

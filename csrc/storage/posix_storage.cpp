@@ -75,6 +75,10 @@ class PosixStorage : public Storage {
     if (std::rename(from.c_str(), to.c_str()) != 0) throw_os_error("commit", to);
   }
 
+  bool duplicate(const std::string& from, const std::string& to) override {
+    return link(from.c_str(), to.c_str()) == 0;
+  }
+
   bool make_directory(const std::string& path) override {
     if (mkdir(path.c_str(), 0777) == 0) return true;
     if (errno != EEXIST) throw_os_error("create", path);

@@ -74,6 +74,12 @@ class Storage {
   // Both move a file atomically within one directory; publish throws kExists if `to` exists.
   virtual void publish(const std::string& from, const std::string& to) = 0;
   virtual void replace(const std::string& from, const std::string& to) = 0;
+  // Removes `from` so that, on return, no move of it to `to` can still take effect, not even one
+  // that is under way.
+  virtual void withdraw(const std::string& from, const std::string& /*to*/) { remove(from); }
+  // Gives a finished file a second name without sending its bytes again. False if that cannot be
+  // done here. The name is durable once its directory is synced.
+  virtual bool duplicate(const std::string& /*from*/, const std::string& /*to*/) { return false; }
 
   // False if it was there already.
   virtual bool make_directory(const std::string& path) = 0;

@@ -11,6 +11,7 @@ enum class ErrorKind {
   kCorrupt,      // stored bytes are damaged or malformed
   kNewerFormat,  // written by a later release
   kStorage,      // the file system failed; see os_error()
+  kRank,         // another process of the group failed or died
   kLimit,        // the state to save is past a limit of the format
 };
 
@@ -29,6 +30,17 @@ class Error : public std::runtime_error {
 
 [[noreturn]] inline void throw_corrupt(const std::string& cause) {
   throw Error(ErrorKind::kCorrupt, cause);
+}
+
+// For housekeeping: what it leaves is only garbage, which a later save sweeps up.
+template <class Action>
+bool try_to(const Action& action) noexcept {
+  try {
+    action();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 }  // namespace ckptstore

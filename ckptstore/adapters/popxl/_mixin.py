@@ -1,13 +1,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import warnings
 
-from ... import _core
 from ..._arguments import PathLike, resolve_path, whole_number
 from ..._errors import CheckpointError, message_of
 from ..._formats import file_sets
+from ..._location import locate
 from ..._text import printable
 from .._instances import instance_index
 from ._loading import load_checkpoint
@@ -19,7 +18,7 @@ def _remove(directory: str, layout: str) -> None:
     try:
         with contextlib.suppress(FileNotFoundError):
             if layout == "ckptstore":
-                _core.remove_checkpoint(os.fsencode(directory))
+                locate(directory).remove_checkpoint()
             else:
                 file_sets.remove(directory)
     except (OSError, CheckpointError) as error:

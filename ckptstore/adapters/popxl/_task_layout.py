@@ -12,7 +12,6 @@ from typing import IO, Any, Container, Iterator, NamedTuple
 
 import numpy as np
 
-from ... import _core
 from ..._errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -33,6 +32,7 @@ from ..._formats.popxl_session import (
     files_in,
     parse_fields,
 )
+from ..._location import locate
 from ..._memory import NDArray
 from ..._text import printable, quoted
 
@@ -69,7 +69,7 @@ def _parsing(path: str) -> Iterator[IO[bytes]]:
 
 
 def _holds_ckptstore_layout(directory: str) -> bool:
-    return _core.survey(os.fsencode(directory))[0] in ("committed", "orphaned")
+    return locate(directory).survey()[0] in ("committed", "orphaned")
 
 
 def is_at(directory: str) -> bool:

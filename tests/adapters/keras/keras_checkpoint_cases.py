@@ -99,7 +99,7 @@ def test_a_finished_run_is_left_alone_or_extended(path):
 
 def test_a_retry_waits_for_the_save_that_the_failed_fit_left_running(path, monkeypatch):
     save, retried = _core.save, threading.Event()
-    monkeypatch.setattr(_core, "save", lambda **options: retried.wait() and save(**options))
+    monkeypatch.setattr(_core, "save", lambda *arguments: retried.wait() and save(*arguments))
     release = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: retried.set())
     try:
         fit_until(1, 0, line(), CheckpointCallback(path), epochs=2)

@@ -14,11 +14,14 @@ initial, directory = sys.argv[1:]
 save = _core.save
 
 
-def save_or_die(**options):
-    if options["step"] == 12:
+def save_or_die(storage, directory, sources, options, threads, progress):
+    if options.step == 12:
         # Progress is reported as data is written, which is before the commit.
-        options["progress"] = lambda done, total: done and os.kill(os.getpid(), signal.SIGKILL)
-    return save(**options)
+        def progress(done, total):
+            if done:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    return save(storage, directory, sources, options, threads, progress)
 
 
 _core.save = save_or_die

@@ -1,0 +1,69 @@
+// One rank's share of a save by several processes. Once they all know the attempt's id, they meet
+// only in the checkpoint's directory, so a background thread needs no collective.
+//
+// Each rank writes its shards and then a part manifest. Rank 0 merges those and commits, which
+// moves the staged manifest away. A rank that fails, or tires of waiting, leaves a note of who is
+// to blame, and withdraws the staged manifest instead. Either way the others see it go, and read
+// the manifest to learn which it was.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "engine/attempt.h"
+#include "engine/merge.h"
+#include "engine/save.h"
+
+namespace ckptstore {
+
+struct Membership {
+  uint64_t rank = 0;
+  uint64_t size = 1;
+  double timeout = 0;  // the seconds for which a rank that has written waits for the others
+};
+
+class GroupSave {
+ public:
+  // Rank 0 passes no attempt, and begins one. The others pass its id.
+  GroupSave(std::shared_ptr<Storage> storage, std::string directory, Membership member,
+            SaveOptions options, const std::optional<std::string>& attempt);
+
+  const std::string& attempt() const { return owner_.attempt; }
+
+  // Returns once the checkpoint is committed, and durable if asked. Another rank's failure is
+  // kRank. Only rank 0's ties, and the parts of its options that describe the whole, are used.
+  Manifest run(const std::vector<Source>& sources, const Ties& ties, const Workers& workers);
+
+  // In place of `run`: makes the other ranks fail now, and not after their timeout.
+  void give_up(const std::string& cause) noexcept;
+
+ private:
+  struct Blame {
+    uint64_t rank;
+    std::string message;
+  };
+
+  Manifest lead(const std::vector<Source>& sources, const Ties& ties, const Workers& workers);
+  Manifest follow(const std::vector<Source>& sources, const Workers& workers);
+  std::vector<Part> collect_parts(const Workers& workers);
+  void wait_to_see_the_attempt(const Workers& workers);
+  Blame blame_the_late(const std::vector<uint64_t>& ranks) const;
+  std::vector<uint64_t> late_ranks();
+  std::optional<Manifest> outcome();
+  std::optional<std::string> recorded_failure();
+  [[noreturn]] void throw_recorded_failure();
+  void leave_note(const Blame& blame) noexcept;
+  std::string path_of(const std::string& name) const;
+  bool is_staged() const;
+
+  std::shared_ptr<Storage> storage_;
+  Membership member_;
+  SaveOptions options_;
+  PartOwner owner_;
+  std::unique_ptr<Attempt> attempt_;  // on rank 0
+  std::optional<std::string> note_path_;
+};
+
+}  // namespace ckptstore

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "engine/source.h"
+#include "format/limits.h"
+#include "format/part.h"
+#include "storage/storage.h"
+#include "util/parallel.h"
+
+namespace ckptstore {
+
+struct WriteOptions {
+  bool durable = true;
+  uint64_t shard_size = 4 * kGiB;
+  uint64_t chunk_size = kChunkSize;  // at most kChunkSize
+};
+
+// Whose shards are written, and where.
+struct PartOwner {
+  std::string directory;
+  std::string attempt;
+  uint64_t rank = 0;
+};
+
+// Writes one rank's shards, and describes them, with a tensor for each source. On return they are
+// closed, and durable if asked. After a failure the caller removes what was written.
+Part write_part(Storage& storage, const PartOwner& owner, const std::vector<Source>& sources,
+                const WriteOptions& options, const Workers& workers);
+
+}  // namespace ckptstore

@@ -1,0 +1,26 @@
+// A part manifest: what one rank tells rank 0 of the shards that it wrote. It is a manifest, a
+// newline and a tensor table, and lasts only until the commit.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/table.h"
+
+namespace ckptstore {
+
+// Shards, and the pieces that they hold. These may leave gaps in their tensors.
+struct Part {
+  uint64_t chunk_size = 0;
+  std::vector<Shard> shards;
+  std::vector<Tensor> tensors;
+};
+
+// The tensors' names must be unique.
+std::string encode_part(const Part& part, const std::string& attempt);
+
+// Throws kCorrupt, also for a part that is still being written.
+Part parse_part(std::string_view bytes, std::string_view attempt);
+
+}  // namespace ckptstore
