@@ -14,7 +14,7 @@ export PATH := $(VENV)/bin:$(PATH):$(TOOLS)/bin
 program = $(if $(shell command -v $(1) 2> /dev/null),,$(TOOLS)/bin/$(1))
 
 .PHONY: demo test test-quick test-cpp test-sanitizers fuzz faults bench lint format core clean
-.PHONY: test-install test-packages test-sdk-tensorflow test-sdk-torch
+.PHONY: test-install test-packages test-sdk-tensorflow test-sdk-torch lint-imports wheels
 
 demo: core
 	$(VENV)/bin/python examples/demo.py
@@ -52,17 +52,32 @@ test-sdk-tensorflow:
 test-sdk-torch:
 	tests/install/sdk_torch.sh
 
-lint: $(call program,actionlint) core $(VENV)/dev.stamp
+lint: $(call program,actionlint) core lint-imports
+	actionlint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/stubtest --mypy-config-file pyproject.toml --ignore-disjoint-bases ckptstore._core
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	echo $(wildcard csrc/*/*.cpp) | xargs -n 1 -P 2 $(VENV)/bin/clang-tidy --quiet -p $(BUILD)
+
+# Imports point down only. The Python layers are in pyproject.toml.
+lint-imports: $(VENV)/dev.stamp
+	$(VENV)/bin/lint-imports --no-cache
+	! grep -rnE '#include "(format|storage|engine|python)/' csrc/util
+	! grep -rnE '#include "(format|engine|python)/' csrc/storage
+	! grep -rnE '#include "(storage|engine|python)/' csrc/format
+	! grep -rnE '#include ["<](python/|pybind11|Python)' csrc --exclude-dir=python
 
 format: $(VENV)/dev.stamp
 	$(VENV)/bin/ruff check --fix-only .
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+# A wheel for each Python, in dist. It needs Docker.
+wheels: $(VENV)/build.stamp
+	$(PIP) cibuildwheel
+	$(VENV)/bin/cibuildwheel --output-dir dist
 
 # Builds the native module, incrementally, into the package's own directory.
 core: $(BUILD)/build.ninja
