@@ -57,7 +57,8 @@ lint: $(call program,actionlint) core lint-imports
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/stubtest --mypy-config-file pyproject.toml --ignore-disjoint-bases ckptstore._core
+	$(VENV)/bin/stubtest --mypy-config-file pyproject.toml \
+	  --allowlist tests/api/stubtest_allowlist.txt ckptstore._core
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	echo $(wildcard csrc/*/*.cpp) | xargs -n 1 -P 2 $(VENV)/bin/clang-tidy --quiet -p $(BUILD)
 
@@ -74,9 +75,9 @@ format: $(VENV)/dev.stamp
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
-# A wheel for each Python, in dist. It needs Docker.
+# A wheel for each Python, in dist. It needs Docker. cibuildwheel 4 cannot build for Python 3.8.
 wheels: $(VENV)/build.stamp
-	$(PIP) cibuildwheel
+	$(PIP) "cibuildwheel<4"
 	$(VENV)/bin/cibuildwheel --output-dir dist
 
 # Builds the native module, incrementally, into the package's own directory.

@@ -1,0 +1,110 @@
+"""The public API as lines of text, found by looking at the package and at what its calls return.
+
+`python tests/api/surface.py` prints them.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import tempfile
+from pathlib import Path
+
+import click
+import torch
+
+import ckptstore
+from ckptstore._cli import main
+
+
+def public_modules():
+    """Those that can be imported by a path with no underscore in front of any step."""
+
+    def within(package):
+        yield package
+        for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
+            if not found.name.startswith("_"):
+                yield from within(importlib.import_module(f"{package.__name__}.{found.name}"))
+
+    return list(within(ckptstore))
+
+
+def _is_ours(value):
+    return str(getattr(value, "__module__", "")).partition(".")[0] == "ckptstore"
+
+
+def _signature(function):
+    """Without annotations, and without self."""
+    parameters = [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self"
+    ]
+    return re.sub(r"<Signals\.(\w+): \d+>", r"\1", str(inspect.Signature(parameters)))
+
+
+def _members(name, cls, instance=None):
+    """Leaves out what a framework calls, and what is inherited from Python or from a framework."""
+    foreign = {member for base in cls.__mro__ if not _is_ours(base) for member in vars(base)}
+    for member in dir(cls if instance is None else instance):
+        is_hook = name.endswith("Callback") and member.startswith(("on_", "set_"))
+        if not member.startswith("_") and member not in foreign and not is_hook:
+            value = getattr(cls, member, None)
+            yield f"{name}.{member}{_signature(value) if inspect.isfunction(value) else ''}"
+
+
+def _export(module, name, instances):
+    value = getattr(module, name)
+    path = f"{module.__name__}.{name}"
+    if not isinstance(value, type):
+        yield path + _signature(value)
+    elif issubclass(value, BaseException):
+        yield f"{path}: {', '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        yield path + ("()" if value.__init__ is object.__init__ else _signature(value.__init__))
+        yield from _members(name, value, instances.get(value))
+
+
+def _objects(directory):
+    """Those that a user makes, by class, and those that calls return, by docs/api.md's names."""
+    path, model = directory / "checkpoint", torch.nn.LayerNorm(2)
+    pending = ckptstore.save_async(path, model)
+    results = {"Saved": pending.result(), "Pending": pending}
+    results["Restored"] = ckptstore.restore(path, model)
+    results["Converted"] = ckptstore.convert(path, directory / "model.npz")
+    with ckptstore.open(path) as opened:
+        results.update(Opened=opened, Info=opened.info("weight"))
+    results["Verified"] = ckptstore.verify(path)
+    report = ckptstore.transfer(model, torch.nn.LayerNorm(2, eps=1e-6), check=torch.randn(3, 2))
+    results.update(Transferred=report, Pair=report.pairs[0], Check=report.check)
+    results["Difference"] = report.differences[0]
+    with ckptstore.Store(directory / "run") as store, ckptstore.Preemption() as preemption:
+        made = [store, preemption, ckptstore.RandomState()]
+    return {type(each): each for each in made}, results
+
+
+def _command(name, command):
+    words = ["ckptstore", name]
+    for parameter in command.params:
+        if isinstance(parameter, click.Argument):
+            word = parameter.name.upper()
+            words.append(word if parameter.required else f"[{word}]")
+        else:
+            words += [*parameter.opts, *parameter.secondary_opts]
+    return " ".join(words)
+
+
+def surface():
+    with tempfile.TemporaryDirectory() as directory:
+        instances, results = _objects(Path(directory))
+    lines = []
+    for module in public_modules():
+        for name in getattr(module, "__all__", ()):
+            lines += _export(module, name, instances)
+    for name, result in results.items():
+        lines += _members(name, type(result), result)
+    return lines + [_command(*each) for each in main.commands.items()]
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
