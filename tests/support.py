@@ -1,6 +1,8 @@
 """Helpers that tests share."""
 
 import collections
+import pathlib
+import re
 import struct
 import subprocess
 import sys
@@ -22,6 +24,12 @@ def run_python(code, *arguments, check=True, **options):
     )
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
+
+
+def examples_of(page):
+    """The Python blocks of a page in docs/, in order."""
+    text = (pathlib.Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
 def shards_of(path):

@@ -16,6 +16,8 @@ import torch
 import ckptstore
 from ckptstore._cli import main
 
+_KERAS_PROTOCOL = r"on_\w+|set_\w+|model|async_safe"
+
 
 def public_modules():
     """Those that can be imported by a path with no underscore in front of any step."""
@@ -47,7 +49,7 @@ def _members(name, cls, instance=None):
     """Leaves out what a framework calls, and what is inherited from Python or from a framework."""
     foreign = {member for base in cls.__mro__ if not _is_ours(base) for member in vars(base)}
     for member in dir(cls if instance is None else instance):
-        is_hook = name.endswith("Callback") and member.startswith(("on_", "set_"))
+        is_hook = name.endswith("Callback") and re.fullmatch(_KERAS_PROTOCOL, member)
         if not member.startswith("_") and member not in foreign and not is_hook:
             value = getattr(cls, member, None)
             yield f"{name}.{member}{_signature(value) if inspect.isfunction(value) else ''}"
