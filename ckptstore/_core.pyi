@@ -64,6 +64,10 @@ class SaveOptions:
     durable: bool
     shard_size: int
     chunk_size: int
+    compress: bool
+    incremental: bool
+    base: bytes | None
+    least_version: int
 
 class GroupSave:
     def __init__(

@@ -15,6 +15,11 @@ struct WriteOptions {
   bool durable = true;
   uint64_t shard_size = 4 * kGiB;
   uint64_t chunk_size = kChunkSize;  // at most kChunkSize
+  bool compress = false;
+  bool incremental = false;
+  // The checkpoint, in the same storage, whose shards an incremental save may reuse. It may be
+  // damaged, gone, or the very one that is being replaced.
+  std::optional<std::string> base;
 };
 
 // Whose shards are written, and where.

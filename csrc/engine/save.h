@@ -16,6 +16,7 @@ struct SaveOptions : WriteOptions {
   Metrics metrics;
   std::optional<Ranking> ranking;
   bool overwrite = true;
+  uint64_t least_version = 1;  // of the format: what the sections need
 };
 
 // Writes and commits a checkpoint from prepared sources. Whatever happens, a crash included, the

@@ -77,7 +77,11 @@ void bind_saving(py::module_& module) {
       .def_readwrite("overwrite", &SaveOptions::overwrite)
       .def_readwrite("durable", &SaveOptions::durable)
       .def_readwrite("shard_size", &SaveOptions::shard_size)
-      .def_readwrite("chunk_size", &SaveOptions::chunk_size);
+      .def_readwrite("chunk_size", &SaveOptions::chunk_size)
+      .def_readwrite("compress", &SaveOptions::compress)
+      .def_readwrite("incremental", &SaveOptions::incremental)
+      .def_readwrite("base", &SaveOptions::base)
+      .def_readwrite("least_version", &SaveOptions::least_version);
   module.def("save", &save_sources);
   module.def("fail_at_exit", &fail_at_exit);
 }
