@@ -19,8 +19,7 @@ from typing import Any, Callable
 
 import ckptstore
 from ckptstore._bench import workload
-from ckptstore._bench.contenders import sync_tree
-from ckptstore._bench.measuring import Sample, measure, warm
+from ckptstore._bench.measuring import Sample, measure, sync_tree, warm
 
 MIB = 2**20
 FILES = {"ckptstore": "state", "safetensors": "state.safetensors", "torch": "state.pt"}

@@ -2,115 +2,178 @@
 
 from __future__ import annotations
 
+import importlib
 import importlib.util
-import os
-import threading
-from pathlib import Path
-from typing import Any, Callable, ClassVar, Dict
+from typing import Any, Callable, ClassVar, Dict, Mapping
 
 import numpy as np
 
-from .._loading import load
-from .._restoring import restore
-from .._saving import save, save_async
+from .. import _dtypes, _loading, _opening, _restoring, _saving
+from .._memory import NDArray
+from .measuring import usable_cores
+from .scratch import Scratch
 
 State = Dict[str, Any]
 Wait = Callable[[], object]
 
 
-def is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+def is_installed(module: str) -> bool:
+    """Imports nothing."""
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
 
 
-def sync_tree(root: Path) -> None:
-    for path in (*root.rglob("*"), root, root.parent):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _tensor(torch: Any, array: NDArray) -> Any:
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    dtype = getattr(torch, _dtypes.from_numpy(array.dtype)[0])
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 class Contender:
-    """A subclass defines `save` and `load`, `save_async`, or all three."""
+    name: ClassVar[str]
+    key: ClassVar[str]  # on the command line
+    frameworks: ClassVar[tuple[str, ...]] = ("torch",)
+    module: ClassVar[str]  # `library`; "{}" stands for the framework
+    is_slow_to_import: ClassVar[bool] = False
+    takes_urls: ClassVar[bool] = False
 
-    needs: tuple[str, ...] = ()
-    environment: ClassVar[dict[str, str]] = {}
+    # Not every library has these.
+    save_durably: Callable[[], None]
+    save_async: Callable[[], Wait]
+    restore: Callable[[], None]
 
-    save: Callable[[State, Path], None]
-    load: Callable[[Path], State]
-    restore: Callable[[Path, State], None]
-    save_async: Callable[[State, Path], Wait]
+    def __init__(
+        self, framework: str, arrays: Mapping[str, NDArray], scratch: Scratch, **settings: Any
+    ) -> None:
+        self.library: Any = importlib.import_module(self.module.format(framework))
+        self.torch: Any = importlib.import_module("torch") if framework == "torch" else None
+        self.arrays = arrays
+        self.scratch = scratch
+        self.file = scratch / "state"
+        self.settings = settings
+        self.state: Any = {
+            name: _tensor(self.torch, array) if self.torch else array
+            for name, array in arrays.items()
+        }
 
-    def save_durably(self, state: State, directory: Path) -> None:
-        self.save(state, directory)
-        sync_tree(directory)
+    def prepare_to_save(self) -> None:
+        """Whatever a training script would have done long before. It is not timed."""
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def load(self) -> State:
+        raise NotImplementedError
+
+    def load_one(self, name: str) -> Any:
+        raise NotImplementedError
 
 
 class Ckptstore(Contender):
-    def save(self, state: State, directory: Path) -> None:
-        save(directory, state, durable=False, progress=False)
+    """Its settings are arguments of `save`, and `threads` also of `load`."""
 
-    def save_durably(self, state: State, directory: Path) -> None:
-        save(directory, state, progress=False)
+    name = key = "ckptstore"
+    frameworks = ("torch", "numpy")
+    module = "{}"
+    takes_urls = True
 
-    def load(self, directory: Path) -> State:
-        return load(directory, progress=False)
+    def _writing(self) -> dict[str, Any]:
+        return {**self.settings, **self.scratch.options}
 
-    def restore(self, directory: Path, target: State) -> None:
-        restore(directory, target, progress=False)
+    def _reading(self) -> dict[str, Any]:
+        return {"threads": self.settings.get("threads"), **self.scratch.options}
 
-    def save_async(self, state: State, directory: Path) -> Wait:
-        return save_async(directory, state).result
+    def save(self) -> None:
+        _saving.save(self.file.location, self.state, durable=False, **self._writing())
+
+    def save_durably(self) -> None:
+        _saving.save(self.file.location, self.state, **self._writing())
+
+    def save_async(self) -> Wait:
+        location = self.file.location
+        return _saving.save_async(location, self.state, durable=False, **self._writing()).result
+
+    def load(self) -> State:
+        return _loading.load(self.file.location, **self._reading())
+
+    def load_one(self, name: str) -> Any:
+        with _opening.open(self.file.location, **self._reading()) as checkpoint:
+            return _tensor(self.torch, checkpoint[name]) if self.torch else checkpoint[name]
+
+    def restore(self) -> None:
+        _restoring.restore(self.file.location, self.state, **self._reading())
 
 
-class SafetensorsPread(Contender):
-    needs: tuple[str, ...] = ("safetensors",)
-    environment: ClassVar = {"THP_MEM_ALLOC_ENABLE": "1"}
+class SafetensorsMmap(Contender):
+    name, key = "safetensors (mmap)", "safetensors"
+    frameworks = ("torch", "numpy")
+    module = "safetensors.{}"
+    _backend: ClassVar[dict[str, str]] = {}
 
-    def __init__(self) -> None:
-        flavour = "torch" if is_installed("torch") else "numpy"
-        self._library = importlib.import_module(f"safetensors.{flavour}")
+    def _owned(self, tensor: Any) -> Any:
+        """Only its PyTorch tensors are views of the mapping."""
+        return tensor.clone() if self.torch and not self._backend else tensor
 
-    def save(self, state: State, directory: Path) -> None:
-        self._library.save_file(state, directory / "state.safetensors")
+    def save(self) -> None:
+        self.library.save_file(self.state, self.file.location)
 
-    def load(self, directory: Path) -> State:
-        return self._library.load_file(directory / "state.safetensors", backend="pread")
+    def load(self) -> State:
+        loaded = self.library.load_file(self.file.location, **self._backend)
+        return {name: self._owned(tensor) for name, tensor in loaded.items()}
+
+    def load_one(self, name: str) -> Any:
+        kind = "pt" if self.torch else "np"
+        with self.library.safe_open(self.file.location, kind, **self._backend) as file:
+            return self._owned(file.get_tensor(name))
 
 
-class SafetensorsMmap(SafetensorsPread):
-    needs = ("safetensors", "torch")
-
-    def load(self, directory: Path) -> State:
-        mapped = self._library.load_file(directory / "state.safetensors")
-        return {name: tensor.clone() for name, tensor in mapped.items()}
+class SafetensorsPread(SafetensorsMmap):
+    name = "safetensors (pread)"
+    _backend: ClassVar = {"backend": "pread"}
 
 
 class TorchSave(Contender):
-    needs = ("torch",)
-    environment: ClassVar = {"THP_MEM_ALLOC_ENABLE": "1"}
+    name = key = "torch.save"
+    module = "torch"
+    takes_urls = True
 
-    def __init__(self) -> None:
-        self._torch = importlib.import_module("torch")
+    def save(self) -> None:
+        with self.file.path_or_stream("wb") as file:
+            self.torch.save(self.state, file)
 
-    def save(self, state: State, directory: Path) -> None:
-        self._torch.save(state, directory / "state.pt")
+    def load(self) -> State:
+        with self.file.path_or_stream("rb") as file:
+            return self.torch.load(file, weights_only=True)
 
-    def load(self, directory: Path) -> State:
-        return self._torch.load(directory / "state.pt", weights_only=True)
+    def load_one(self, name: str) -> Any:
+        with self.file.path_or_stream("rb") as file:
+            is_path = isinstance(file, str)
+            return self.torch.load(file, weights_only=True, mmap=is_path)[name].clone()
 
 
 class Dcp(Contender):
-    """torch.distributed.checkpoint in one process, with a stager that keeps its buffers."""
+    """In one process, with a writer for each core, and a stager that keeps its buffers."""
 
-    needs = ("torch",)
-    environment: ClassVar = {"THP_MEM_ALLOC_ENABLE": "1"}
+    name, key = "torch DCP", "dcp"
+    module = "torch.distributed.checkpoint"
+    is_slow_to_import = True
+    _stager: Any = None
 
-    def __init__(self) -> None:
-        self._dcp = importlib.import_module("torch.distributed.checkpoint")
-        staging = importlib.import_module("torch.distributed.checkpoint.staging")
-        self._stager = staging.DefaultStager(
+    def _writer(self) -> Any:
+        threads = min(usable_cores(), 8)
+        return self.library.FileSystemWriter(self.file.path, sync_files=False, thread_count=threads)
+
+    def _read(self, names: Any) -> State:
+        target = {name: self.torch.empty_like(self.state[name]) for name in names}
+        self.library.load(target, checkpoint_id=self.file.path, no_dist=True)
+        return target
+
+    def save(self) -> None:
+        self.library.save(self.state, storage_writer=self._writer(), no_dist=True)
+
+    def save_async(self) -> Wait:
+        staging = self.library.staging
+        self._stager = self._stager or staging.DefaultStager(
             staging.StagingOptions(
                 use_pinned_memory=False,
                 use_shared_memory=False,
@@ -118,36 +181,131 @@ class Dcp(Contender):
                 use_non_blocking_copy=False,
             )
         )
-
-    def save_async(self, state: State, directory: Path) -> Wait:
-        return self._dcp.async_save(
-            state, checkpoint_id=directory, no_dist=True, async_stager=self._stager
+        return self.library.async_save(
+            self.state, storage_writer=self._writer(), no_dist=True, async_stager=self._stager
         ).result
 
+    def load(self) -> State:
+        return self._read(self.arrays)
 
-class Memcpy(Contender):
-    """The floor under any stall: two threads, each copying half of the bytes in one piece."""
-
-    def __init__(self) -> None:
-        self._halves: list[tuple[Any, Any]] = []
-
-    def save_async(self, state: State, directory: Path) -> Wait:
-        if not self._halves:
-            half = sum(np.asarray(array).nbytes for array in state.values()) // 2
-            self._halves = [(np.ones(half, np.uint8), np.ones(half, np.uint8)) for _ in range(2)]
-        threads = [threading.Thread(target=np.copyto, args=pair) for pair in self._halves]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        return lambda: None
+    def load_one(self, name: str) -> Any:
+        return self._read([name])[name]
 
 
-CONTENDERS: dict[str, type[Contender]] = {
-    "ckptstore": Ckptstore,
-    "safetensors (mmap)": SafetensorsMmap,
-    "safetensors (pread)": SafetensorsPread,
-    "torch.save": TorchSave,
-    "torch DCP": Dcp,
-    "memcpy, 2 threads": Memcpy,
-}
+class Tensorizer(Contender):
+    name = key = module = "tensorizer"
+    is_slow_to_import = True
+
+    def _open(self, **options: Any) -> Any:
+        return self.library.TensorDeserializer(self.file.location, device="cpu", **options)
+
+    def save(self) -> None:
+        writer = self.library.TensorSerializer(self.file.location)
+        writer.write_state_dict(self.state)
+        writer.close()
+
+    def load(self) -> State:
+        with self._open(num_readers=min(usable_cores(), 8)) as file:
+            return {name: tensor.detach() for name, tensor in file.items()}
+
+    def load_one(self, name: str) -> Any:
+        with self._open(lazy_load=True) as file:
+            return file[name].detach()
+
+
+class Ztensor(Contender):
+    name = key = "ztensor"
+    frameworks = ("numpy",)
+    module = "ztensor.numpy"
+
+    def save(self) -> None:
+        # Its usual alignment would pad small tensors to many times their size.
+        self.library.save_file(self.state, self.file.location, align=4096)
+
+    def load(self) -> State:
+        mapped = self.library.load_file(self.file.location)
+        return {name: array.copy() for name, array in mapped.items()}
+
+    def load_one(self, name: str) -> Any:
+        with importlib.import_module("ztensor").open(self.file.location) as file:
+            return np.from_dlpack(file[name]).copy()
+
+
+class Npz(Contender):
+    name = key = "np.savez"
+    frameworks = ("numpy",)
+    module = "numpy"
+    takes_urls = True
+
+    def save(self) -> None:
+        with self.file.open("wb") as file:
+            np.savez(file, **self.state)
+
+    def load(self) -> State:
+        with self.file.open("rb") as file, np.load(file) as archive:
+            return dict(archive)
+
+    def load_one(self, name: str) -> Any:
+        with self.file.open("rb") as file, np.load(file) as archive:
+            return archive[name]
+
+
+class Orbax(Contender):
+    """Without its compression, which is on by default and slows it."""
+
+    name, key = "Orbax", "orbax"
+    frameworks = ("numpy",)
+    module = "orbax.checkpoint"
+    is_slow_to_import = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        handler = self.library.PyTreeCheckpointHandler
+        self._blocking = self.library.Checkpointer(handler(use_compression=False))
+        self._background = self.library.AsyncCheckpointer(handler(use_compression=False))
+
+    def save(self) -> None:
+        self._blocking.save(self.file.path, self.state)
+
+    def save_async(self) -> Wait:
+        self._background.save(self.file.path, self.state)
+        return self._background.wait_until_finished
+
+    def load(self) -> State:
+        return self._blocking.restore(self.file.path)
+
+    def load_one(self, name: str) -> Any:
+        only = self.library.args.PyTreeRestore(item={name: 0}, partial_restore=True)
+        return self._blocking.restore(self.file.path, args=only)[name]
+
+
+class TfCheckpoint(Contender):
+    """It saves variables, and loads NumPy arrays by its reader. Making variables is not timed."""
+
+    name, key = "tf.train.Checkpoint", "tensorflow"
+    frameworks = ("numpy",)
+    module = "tensorflow"
+    is_slow_to_import = True
+
+    def _read(self, names: Any) -> State:
+        reader = self.library.train.load_checkpoint(self.file.location)
+        return {name: reader.get_tensor(f"{name}/.ATTRIBUTES/VARIABLE_VALUE") for name in names}
+
+    def prepare_to_save(self) -> None:
+        variables = {name: self.library.Variable(array) for name, array in self.arrays.items()}
+        self.state = self.library.train.Checkpoint(**variables)
+
+    def save(self) -> None:
+        self.state.write(self.file.location)
+
+    def load(self) -> State:
+        return self._read(self.arrays)
+
+    def load_one(self, name: str) -> Any:
+        return self._read([name])[name]
+
+
+PEERS: tuple[type[Contender], ...] = (
+    *(SafetensorsMmap, SafetensorsPread, TorchSave, Dcp, Tensorizer),
+    *(Ztensor, Npz, Orbax, TfCheckpoint),
+)

@@ -14,6 +14,8 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from .._memory import NDArray
+
 IS_LINUX = sys.platform == "linux"
 
 
@@ -26,12 +28,15 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
-def _touch_free_memory(size: int) -> None:
-    """A virtual machine may hand idle pages to its host, and their next user would pay for that."""
-    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+def huge_pages(size: int) -> NDArray:
+    """Page-aligned bytes that are already faulted in, on huge pages where there are any."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if IS_LINUX:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-        np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
+    array = np.frombuffer(memory, np.uint8)
+    array[:: mmap.PAGESIZE] = 1
+    return array
 
 
 def measure(call: Callable[[], Any], may_allocate: int = 0) -> tuple[Any, Sample]:
@@ -39,7 +44,8 @@ def measure(call: Callable[[], Any], may_allocate: int = 0) -> tuple[Any, Sample
     if IS_LINUX:
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         if may_allocate:
-            _touch_free_memory(may_allocate)
+            # A virtual machine may hand idle pages to its host, and their next user pays for that.
+            huge_pages(may_allocate)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = resident_bytes()
     started = time.perf_counter()
@@ -48,14 +54,32 @@ def measure(call: Callable[[], Any], may_allocate: int = 0) -> tuple[Any, Sample
     return result, Sample(seconds, resident_bytes("VmHWM") - before if IS_LINUX else None)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if IS_LINUX else os.cpu_count() or 1
+
+
+def files_in(directory: Path) -> list[Path]:
+    return [path for path in directory.rglob("*") if path.is_file()]
+
+
+def sync_tree(root: Path) -> None:
+    for path in (*root.rglob("*"), root, root.parent):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def evict(directory: Path) -> None:
-    for path in directory.iterdir():
+    for path in files_in(directory):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def warm(directory: Path) -> None:
-    for path in directory.iterdir():
+    buffer = bytearray(1 << 22)
+    for path in files_in(directory):
         with path.open("rb", buffering=0) as file:
-            while file.read(1 << 22):
+            while file.readinto(buffer):
                 pass

@@ -1,64 +1,165 @@
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import click
 
-from .._bench.runner import BenchmarkError, run_benchmark
+from .._bench import chart, workload
+from .._bench.advice import advise
+from .._bench.contenders import is_installed
+from .._bench.lineup import FRAMEWORK_TITLES, INCREMENTAL, PEER_KEYS, Lineup, installed_frameworks
+from .._bench.racing import BenchmarkError, Plan, Race
+from .._bench.report import (
+    Report,
+    cell_of,
+    frameworks_in,
+    gap_text,
+    labels,
+    report_of,
+    spread_text,
+)
+from .._bench.running import check_room, run_race
+from .._bench.scratch import Scratch
+from .._bench.trials import TITLES
 from .._text import size_text
-from .common import LOCATION, json_option, print_json, print_lines, table
+from .common import LOCATION, counted, json_option, print_json, print_lines, table
 
-_TITLES = {
-    "durable_save": "durable save",
-    "save": "save, no sync",
-    "cold_load": "cold load",
-    "warm_load": "warm load",
-    "restore": "warm restore",
-    "stall": "async stall",
-}
+_USUAL_GB = {"large": 0.25, "many": 0.04096, "lora": 0.25}
+_USUAL_PLAN = Plan(rounds=5, seconds=55, narrows=True)
+_INCREMENTAL_SAVES = 3
+# The state, and twice as much for a load through the page cache.
+_COPIES_IN_MEMORY = 3
 
 
-def _seconds(cell: dict[str, Any]) -> str:
-    return f"{cell['seconds']:.3f} ({cell['fastest']:.3f}-{cell['slowest']:.3f})"
+def _row(report: Report, label: str, operation: str, ours: float) -> list[str] | None:
+    cell = cell_of(report, label, operation)
+    if not cell:
+        is_late = operation in report["timeouts"].get(label, {})
+        return [label, gap_text(report, label, operation), "", "", "", ""] if is_late else None
+    return [
+        label,
+        spread_text(cell),
+        str(len(cell["samples"])),
+        "" if operation == "one_tensor" else f"{report['bytes'] / cell['seconds'] / 1e9:.2f}",
+        f"{cell['seconds'] / ours:.2f}",
+        "" if cell["extra_bytes"] is None else f"{cell['extra_bytes'] / 2**20:.0f}",
+    ]
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
-    rows = [["", "", "seconds (range)", "GB/s", "time / ours", "extra MiB"]]
-    for operation, title in _TITLES.items():
-        cells = {name: r[operation] for name, r in report["results"].items() if operation in r}
-        for name, cell in cells.items():
-            rows.append(
-                [
-                    title if name == "ckptstore" else "",
-                    name,
-                    _seconds(cell),
-                    f"{report['bytes'] / cell['seconds'] / 1e9:.2f}",
-                    f"{cell['seconds'] / cells['ckptstore']['seconds']:.2f}",
-                    "" if cell["extra_bytes"] is None else f"{cell['extra_bytes'] / 2**20:.0f}",
-                ]
-            )
+def _table(report: Report, framework: str) -> list[str]:
+    ours, *others = labels(report, "ours", "variant", "peer", framework=framework)
+    variants = set(labels(report, "variant")) - {INCREMENTAL}
+    shown = [ours, *(label for label in others if label not in variants), *labels(report, "limit")]
+    rows = [[FRAMEWORK_TITLES[framework], "", "seconds (range)", "n", "GB/s", "time / ours"]]
+    rows[0].append("extra MiB")
+    for operation, title in TITLES.items():
+        if own := cell_of(report, ours, operation):
+            found = filter(None, (_row(report, each, operation, own["seconds"]) for each in shown))
+            rows += [[title if row[0] == ours else "", *row] for row in found]
+    return table(rows, right=(3, 4, 5, 6))
+
+
+def _lines(report: Report) -> list[str]:
     heading = (
-        f"{size_text(report['bytes'])} in {report['tensors']} {report['framework']} tensors, "
-        f"in {report['path']}; medians of {report['rounds']}"
+        f"{size_text(report['bytes'])} in {counted(report['tensors'], 'tensor')} "
+        f"({report['workload']}), in {report['path']}; medians of n runs"
     )
-    failures = [f"{name} failed: {cause}" for name, cause in report["failures"].items()]
-    return [heading, "", *table(rows, right=(3, 4, 5)), *failures]
+    tables = [line for each in frameworks_in(report) for line in (*_table(report, each), "")]
+    remarks = [f"{label} failed: {cause}" for label, cause in report["failures"].items()]
+    remarks += report["notes"]
+    return [heading, "", *tables, *remarks, *([""] if remarks else []), *report["advice"]]
+
+
+def _check_plot(context: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
+    if path is None:
+        return None
+    if os.path.splitext(path)[1][1:].lower() not in chart.FORMATS:
+        raise click.BadParameter(f"its name must end in .{', .'.join(chart.FORMATS)}")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise click.BadParameter(f"there is no directory {os.path.dirname(path)!r}")
+    if not is_installed("matplotlib"):
+        raise click.BadParameter("a chart needs matplotlib: pip install matplotlib")
+    return path
+
+
+def _workload(name: str, size: float | None, options: dict[str, Any]) -> workload.Workload:
+    if name in workload.KINDS:
+        return workload.made_up(name, int((size or _USUAL_GB[name]) * 1e9))
+    if size is not None:
+        raise click.UsageError(
+            f"--size goes with the workloads {', '.join(workload.KINDS)}, and not with a checkpoint"
+        )
+    work = workload.stored(name, **options)
+    if not work.size:
+        raise click.ClickException(f"{name} has no numeric tensor data to measure with")
+    return work
+
+
+def _measure(work: workload.Workload, place: Scratch, plan: Plan, peers: Any) -> Report:
+    is_lora = work.name == "lora"
+    check_room(place, work.size * (3 if is_lora else 1), work.size * _COPIES_IN_MEMORY)
+    lineup = Lineup(work, place, installed_frameworks())
+    entrants = [*lineup.ours(), *lineup.peers(peers), *lineup.limits(), *lineup.variants()]
+    race = Race(entrants + ([lineup.incremental(_INCREMENTAL_SAVES)] if is_lora else []), plan)
+    run_race(race, place)
+    report = report_of(race, work, place.location)
+    return {**report, "notes": lineup.notes(peers), "advice": advise(report)}
 
 
 @click.command("bench")
 @click.argument("directory", type=LOCATION, default=".")
 @click.option(
-    "--size", type=click.FloatRange(0.001, 1000), default=0.5, show_default=True, help="In GB."
+    "--workload",
+    "workload_name",
+    metavar="large|many|lora|PATH",
+    default="large",
+    help="A transformer with its Adam state (the default), tensors of 4 KiB, "
+    "a fine-tune that changes 1% of its bytes, or the tensors of a checkpoint.",
 )
-@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option(
+    "--size",
+    type=click.FloatRange(0.001, 1000),
+    help="In GB. By default 0.25, or 10,000 tensors for many.",
+)
+@click.option(
+    "--rounds",
+    type=click.IntRange(min=1),
+    help="Run everything this often. By default, the close contests repeat for about a minute.",
+)
+@click.option(
+    "--peer",
+    "peers",
+    type=click.Choice([*PEER_KEYS, "none"]),
+    multiple=True,
+    help="Compare only with this one; may be repeated. By default, with all that are installed.",
+)
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, writable=True),
+    callback=_check_plot,
+    help="Draw a chart in this .svg, .png or .pdf file.",
+)
 @json_option
-def command(directory: str, size: float, rounds: int, as_json: bool) -> None:
-    """Time saves and loads in DIRECTORY, beside the peers that are installed."""
+def command(
+    directory: str,
+    workload_name: str,
+    size: float | None,
+    rounds: int | None,
+    peers: tuple[str, ...],
+    plot: str | None,
+    as_json: bool,
+) -> None:
+    """Time saves and loads in DIRECTORY, beside the installed peers and the hardware's limits."""
     try:
-        report = run_benchmark(directory, int(size * 1e9), rounds)
+        work = _workload(workload_name, size, {})
+        plan = Plan(rounds) if rounds else _USUAL_PLAN
+        report = _measure(work, Scratch(directory), plan, peers or PEER_KEYS)
+        if as_json:
+            print_json(report)
+        else:
+            print_lines(_lines(report))
+        if plot:
+            chart.draw([report], plot)
     except (BenchmarkError, OSError) as error:
         raise click.ClickException(str(error)) from error
-    if as_json:
-        print_json(report)
-    else:
-        print_lines(_lines(report))

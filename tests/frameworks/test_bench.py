@@ -1,29 +1,244 @@
+import functools
 import json
+import os
+import signal
 import subprocess
 import sys
+import time
 
+import ml_dtypes
+import numpy as np
 import pytest
+from click.testing import CliRunner
 
-from ckptstore._bench import contenders, worker
+import ckptstore
+from ckptstore._bench import advice, checking, contenders, lineup, trials, workload
+from ckptstore._bench.measuring import Sample
+from ckptstore._bench.racing import BenchmarkError, Entrant, Plan, Race
+from ckptstore._bench.running import run_race
+from ckptstore._bench.scratch import Scratch
+from ckptstore._cli import main
 from ckptstore._cli.bench import _lines
+
+BENCH = [sys.executable, "-m", "ckptstore", "bench"]
+OURS = {"ckptstore", "ckptstore, NumPy"}
+
+
+def bench(*arguments):
+    command = [*BENCH, *map(str, arguments), "--rounds", "1", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "round 1" in done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture
+def place(tmp_path):
+    (tmp_path / "place").mkdir()
+    return tmp_path / "place"
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_every_contender_and_cleans_up(tmp_path):
-    command = [sys.executable, "-m", "ckptstore", "bench", str(tmp_path), "--size", "0.01"]
-    done = subprocess.run([*command, "--rounds", "1", "--json"], capture_output=True, check=True)
-    report = json.loads(done.stdout)
-    assert (set(report["results"]), report["failures"]) == (set(contenders.CONTENDERS), {})
-    assert report["bytes"] == pytest.approx(1e7, rel=0.01)
-    assert sum("ckptstore  " in line for line in _lines(report)) == 6
-    assert not list(tmp_path.iterdir())
-    assert done.stderr == b""
+def test_every_installed_library_is_measured_and_nothing_is_left(place, tmp_path):
+    report = bench(place, "--workload", "lora", "--size", 0.002, "--plot", tmp_path / "chart.svg")
+    assert report["failures"] == {}
+    assert not list(place.iterdir())
+    assert report["bytes"] == pytest.approx(2e6, rel=0.01)
+    assert (report["path"], report["framework"], report["rounds"]) == (str(place), "torch", 1)
+
+    results = report["results"]
+    for label in OURS:
+        assert set(results[label]) == set(trials.TITLES)
+    for peer in contenders.PEERS:
+        if contenders.is_installed(peer.module):
+            assert set(results[peer.name]) >= set(trials.TITLES) - {"restore", "stall"}
+    assert {"seconds", "fastest", "slowest", "extra_bytes"} <= set(results["torch DCP"]["stall"])
+    assert set(results["memcpy, 2 threads"]) == {"stall"}
+    assert set(results["raw device, 4 threads"]) == {"durable_save", "cold_load"}
+    assert results[lineup.INCREMENTAL]["durable_save"]["stored_bytes"] < report["bytes"] / 5
+
+    text = "\n".join(_lines(report))
+    for word in ("Threads", "Shard size", "Compression", "Incremental", "tf.train.Checkpoint"):
+        assert word in text
+    assert "tf.train.Checkpoint" in (tmp_path / "chart.svg").read_text()
 
 
-def test_a_load_of_wrong_data_fails_the_benchmark(tmp_path, monkeypatch):
-    load = contenders.Ckptstore.load
-    monkeypatch.setattr(
-        contenders.Ckptstore, "load", lambda *a: {k: v + 1 for k, v in load(*a).items()}
-    )
-    with pytest.raises(SystemExit, match="other data"):
-        worker.main("ckptstore", 1_000_000, tmp_path)
+@pytest.mark.slow
+def test_a_checkpoint_of_one_s_own_is_a_workload(place, path):
+    state = {
+        "a/b": np.arange(6000).astype(ml_dtypes.bfloat16),
+        "count": np.array(3),
+        "nothing": np.zeros((0, 2), np.float32),
+        "words": np.array(["left", "out"]),
+    }
+    ckptstore.save(path, state)
+    report = bench(place, "--workload", path, "--peer", "torch.save")
+    assert (report["bytes"], report["tensors"], report["failures"]) == (12008, 3, {})
+    assert [k for k, e in report["entrants"].items() if e["role"] == "peer"] == ["torch.save"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_no_file(place, interruption):
+    command = [*BENCH, place, "--size", "0.001", "--rounds", "1000", "--peer", "none"]
+    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=heed_interrupts) as process:
+        while not any(files for _, _, files in os.walk(place)):
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.send_signal(interruption)
+        assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 1
+    assert not list(place.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--size", "1000"], 1, "smaller --size"),
+        (["--plot", "chart.txt"], 2, ".svg"),
+        (["--plot", "nowhere/chart.png"], 2, "no directory"),
+        (["--workload", "lorra"], 1, "lorra"),
+        (["--workload", "checkpoint", "--size", "1"], 2, "not with a checkpoint"),
+    ],
+)
+def test_a_call_that_cannot_work_is_refused_before_it_starts(place, arguments, status, message):
+    result = CliRunner().invoke(main, ["bench", str(place), *arguments])
+    assert result.exit_code == status
+    assert message in result.output
+    assert not list(place.iterdir())
+
+
+def steady(seconds, watch, scratch, wanted):
+    for operation in wanted:
+        watch.record(operation, Sample(seconds[operation], None))
+
+
+def hanging(watch, scratch, wanted):
+    watch.record("save", Sample(1, None))
+    watch.time("cold_load", signal.pause)
+
+
+def crashing(watch, scratch, wanted):
+    watch.time("save", lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+class Forgetful(contenders.Npz):
+    def load(self):
+        return {name: np.zeros_like(array) for name, array in super().load().items()}
+
+
+class Idle(contenders.Ckptstore):
+    def restore(self):
+        pass
+
+
+def entrant(label, trial, role="peer", operations=("save", "cold_load")):
+    return Entrant(label, role, trial, frozenset(operations), preload=__name__)
+
+
+def taking(save, cold_load):
+    return functools.partial(steady, {"save": save, "cold_load": cold_load})
+
+
+def counts(race):
+    return {
+        label: {operation: len(cell["samples"]) for operation, cell in cells.items()}
+        for label, cells in race.results().items()
+    }
+
+
+def test_only_close_contests_are_repeated(place):
+    entrants = [
+        entrant("ours", taking(0.1, 9), "ours"),
+        entrant("saver", taking(1, 5)),
+        entrant("near", taking(1.4, 1)),
+        entrant("far", taking(1.6, 1.6)),
+    ]
+    race = Race(entrants, Plan(3, narrows=True))
+    run_race(race, Scratch(str(place)))
+    assert counts(race) == {
+        "ours": {"save": 3, "cold_load": 3},
+        "saver": {"save": 3, "cold_load": 1},
+        "near": {"save": 3, "cold_load": 3},
+        "far": {"save": 1, "cold_load": 1},
+    }
+
+
+def test_no_third_round_begins_once_the_time_is_spent(place):
+    race = Race([entrant("ours", taking(1, 1), "ours")], Plan(5, seconds=0))
+    run_race(race, Scratch(str(place)))
+    assert race.rounds == 2
+
+
+@pytest.mark.slow
+def test_a_peer_that_hangs_crashes_or_loads_wrongly_is_reported_and_dropped(place):
+    work = workload.made_up("many", 10_000)
+    entrants = [
+        entrant("ours", taking(0.01, 0.01), "ours"),
+        entrant("hanging", hanging),
+        entrant("crashing", crashing),
+        entrant("wrong", functools.partial(trials.library_trial, Forgetful, "numpy", work)),
+    ]
+    race = Race(entrants, Plan(2, time_limit=60, longer_limits={"hanging": 0.5}))
+    run_race(race, Scratch(str(place)))
+    assert race.failures["hanging"] == ("cold_load", "it took over 0.5 s", 0.5)
+    assert race.failures["crashing"][:2] == ("save", "it was ended: Killed")
+    assert "other data" in race.failures["wrong"].cause
+    assert counts(race) == {
+        "ours": {"save": 2, "cold_load": 2},
+        "hanging": {"save": 1},
+        "wrong": {"save": 1, "durable_save": 1},
+    }
+
+
+def test_a_fault_of_ours_ends_the_benchmark(place):
+    trial = functools.partial(trials.library_trial, Idle, "numpy", workload.made_up("many", 10_000))
+    with pytest.raises(BenchmarkError, match=r"warm restore: .*other data"):
+        run_race(Race([entrant("ours", trial, "ours", ["restore"])], Plan(1)), Scratch(str(place)))
+    assert not list(place.iterdir())
+
+
+@pytest.mark.parametrize("length", [10, 300_000])
+def test_the_check_sees_one_bit_a_wrong_shape_and_a_missing_tensor(length):
+    saved = np.full(length, np.nan, np.float32)
+    checking.check_same({"x": saved.copy()}, [("x", saved)])
+    flipped = saved.copy()
+    flipped.view(np.uint8)[-4] ^= 1
+    for loaded in ({"x": flipped}, {"x": saved.reshape(2, -1)}, {}):
+        with pytest.raises(checking.WrongDataError):
+            checking.check_same(loaded, [("x", saved)])
+
+
+def test_made_up_weights_do_not_repeat_and_a_fine_tune_changes_a_hundredth():
+    many = dict(workload.made_up("many", 10_000_000).arrays())
+    assert len({array.tobytes() for array in many.values()}) == len(many) == 2441
+    work = workload.made_up("lora", 10_000_000)
+    arrays = dict(work.arrays())
+    workload.train_adapters(arrays)
+    changed = sum(old.nbytes for name, old in work.arrays() if (old != arrays[name]).any())
+    assert changed / work.size == pytest.approx(0.01, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("samples", "verdict"),
+    [
+        ([0.5, 0.6], "pass threads=16"),
+        ([0.5, 0.5, 1.05], "keep the default"),
+        ([0.5], "keep the default"),
+        ([0.98, 0.99], "keep the default"),
+    ],
+)
+def test_a_setting_is_advised_only_if_it_wins_clearly(samples, verdict):
+    def cells(times):
+        spread = {"seconds": np.median(times), "fastest": min(times), "slowest": max(times)}
+        return {"durable_save": {**spread, "samples": times}}
+
+    variant = f"{lineup.THREADS}16"
+    report = {
+        "rounds": 3,
+        "entrants": {variant: {"role": "variant", "framework": "numpy"}},
+        "results": {"ckptstore": cells([1, 1.1]), variant: cells(samples)},
+    }
+    [line] = advice.advise(report)
+    assert line.startswith(f"Threads for durable saves: {verdict}.")

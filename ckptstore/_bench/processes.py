@@ -1,0 +1,188 @@
+"""A fresh process for each trial, forked from a server that has done nothing but import."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+from multiprocessing.connection import Connection
+from typing import Any, Callable, Iterable, NamedTuple
+
+from .measuring import Sample, measure
+
+# Every library gets PyTorch's huge-page allocator, and no accelerator.
+_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+# A trial with a time limit gets this many times as long for each stretch that is not timed.
+_UNTIMED_PATIENCE = 10
+_ENDING_SECONDS = 30
+
+
+class Reading(NamedTuple):
+    operation: str
+    sample: Sample
+    stored_bytes: int | None
+
+
+class Failure(NamedTuple):
+    operation: str | None  # the latest that was begun
+    cause: str
+    time_limit: float | None = None  # if that is what stopped the operation
+
+
+class _Phase(NamedTuple):
+    operation: str | None
+    is_timed: bool
+
+
+class Stopwatch:
+    """A trial's line to the benchmark. An alarm ends the process, even within native code."""
+
+    def __init__(self, connection: Connection, time_limit: float | None) -> None:
+        self._connection = connection
+        self._time_limit = time_limit or 0
+        self._pause(None)
+
+    def _pause(self, operation: str | None) -> None:
+        signal.setitimer(signal.ITIMER_REAL, _UNTIMED_PATIENCE * self._time_limit)
+        self._connection.send(_Phase(operation, False))
+
+    def time(
+        self, operation: str, call: Callable[[], Any], may_allocate: int = 0
+    ) -> tuple[Any, Sample]:
+        """Nothing counts until it is recorded, so a result can be checked first."""
+
+        def limited() -> Any:
+            signal.setitimer(signal.ITIMER_REAL, self._time_limit)
+            return call()
+
+        self._connection.send(_Phase(operation, True))
+        measured = measure(limited, may_allocate)
+        self._pause(operation)
+        return measured
+
+    def seconds(self, call: Callable[[], object]) -> float:
+        """With no preparation, for the rest of an operation."""
+        started = time.perf_counter()
+        call()
+        return time.perf_counter() - started
+
+    def record(self, operation: str, sample: Sample, stored_bytes: int | None = None) -> None:
+        self._connection.send(Reading(operation, sample, stored_bytes))
+
+
+Trial = Callable[[Stopwatch], None]
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]
+
+
+def _run_trial(connection: Connection, request: bytes) -> None:
+    try:
+        trial, time_limit = pickle.loads(request)
+        trial(Stopwatch(connection, time_limit))
+    except BaseException as error:
+        connection.send(_cause(error))
+    finally:
+        os._exit(0)
+
+
+def _serve(connection: Connection, module: str) -> None:
+    os.setsid()  # Ctrl-C is for the parent, which then ends this whole group
+    os.environ.update(_ENVIRONMENT)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    with contextlib.suppress(Exception):  # the trial imports it again, and reports why it cannot
+        importlib.import_module(module)
+    gc.freeze()  # or a child's first collection would copy every page of the server's objects
+    connection.send(0)
+    with contextlib.suppress(EOFError):
+        while True:
+            request = connection.recv_bytes()
+            child = os.fork()
+            if child == 0:
+                _run_trial(connection, request)
+            connection.send(os.waitpid(child, 0)[1])
+
+
+def _failure(phase: _Phase, status: int, time_limit: float | None) -> Failure:
+    if not os.WIFSIGNALED(status):
+        return Failure(phase.operation, f"it ended with status {os.WEXITSTATUS(status)}")
+    if os.WTERMSIG(status) != signal.SIGALRM or not time_limit:
+        return Failure(phase.operation, f"it was ended: {signal.strsignal(os.WTERMSIG(status))}")
+    if phase.is_timed:
+        return Failure(phase.operation, f"it took over {time_limit:.3g} s", time_limit)
+    return Failure(None, f"its untimed work took over {_UNTIMED_PATIENCE * time_limit:.3g} s")
+
+
+class _Server:
+    def __init__(self, module: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, module))
+        self._process.start()
+        theirs.close()
+
+    def wait_until_ready(self) -> None:
+        with contextlib.suppress(EOFError):  # `run` reports it
+            self._connection.recv()
+
+    def run(self, trial: Trial, time_limit: float | None) -> tuple[list[Reading], Failure | None]:
+        readings: list[Reading] = []
+        phase, failure = _Phase(None, False), None
+        try:
+            self._connection.send_bytes(pickle.dumps((trial, time_limit)))
+            while not isinstance(message := self._connection.recv(), int):
+                if isinstance(message, _Phase):
+                    phase = message
+                elif isinstance(message, Reading):
+                    readings.append(message)
+                else:
+                    failure = Failure(phase.operation, message)
+        except (EOFError, ConnectionError):
+            return readings, Failure(None, "the process that imports it died")
+        return readings, _failure(phase, message, time_limit) if message else failure
+
+    def stop(self) -> None:
+        assert self._process.pid
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        # The pipe closes when the trial too is gone, and can create no more files.
+        with self._connection, contextlib.suppress(EOFError, OSError):
+            while self._connection.poll(_ENDING_SECONDS):
+                self._connection.recv_bytes()
+        self._process.join()
+
+
+class Servers:
+    """One for each slow import."""
+
+    def __init__(self) -> None:
+        self._servers: dict[str, _Server] = {}
+
+    def __enter__(self) -> Servers:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._servers:
+            self._servers.popitem()[1].stop()
+
+    def start(self, modules: Iterable[str]) -> None:
+        """Returns when all are idle."""
+        new = set(modules) - set(self._servers)
+        for module in new:
+            self._servers[module] = _Server(module)
+        for module in new:
+            self._servers[module].wait_until_ready()
+
+    def run(
+        self, module: str, trial: Trial, time_limit: float | None = None
+    ) -> tuple[list[Reading], Failure | None]:
+        self.start([module])
+        return self._servers[module].run(trial, time_limit)

@@ -1,0 +1,77 @@
+"""A race as plain data, from which tables, charts and advice are all made."""
+
+from __future__ import annotations
+
+from typing import Any, Dict
+
+from .racing import Race, failure_text
+from .workload import Workload
+
+Report = Dict[str, Any]
+Cell = Dict[str, Any]
+
+
+def report_of(race: Race, work: Workload, location: str) -> Report:
+    return {
+        "path": location,
+        "workload": work.name,
+        "bytes": work.size,
+        "tensors": work.tensors,
+        "framework": race.entrants[0].framework,
+        "rounds": race.rounds,
+        "entrants": {e.label: {"role": e.role, "framework": e.framework} for e in race.entrants},
+        "results": race.results(),
+        "failures": {label: failure_text(failure) for label, failure in race.failures.items()},
+        "timeouts": {
+            label: {failure.operation: failure.time_limit}
+            for label, failure in race.failures.items()
+            if failure.time_limit
+        },
+    }
+
+
+def labels(report: Report, *roles: str, framework: str | None = None) -> list[str]:
+    return [
+        label
+        for role in roles
+        for label, entrant in report["entrants"].items()
+        if entrant["role"] == role and framework in (None, entrant["framework"])
+    ]
+
+
+def frameworks_in(report: Report) -> list[str]:
+    return [report["entrants"][label]["framework"] for label in labels(report, "ours")]
+
+
+def cell_of(report: Report, label: str, operation: str) -> Cell | None:
+    return report["results"].get(label, {}).get(operation)
+
+
+def best(
+    report: Report, operation: str, role: str, framework: str | None = None
+) -> tuple[str, Cell] | None:
+    """The entrant of a role with the lowest median."""
+    candidates = labels(report, role, framework=framework)
+    cells = [(label, cell) for label in candidates if (cell := cell_of(report, label, operation))]
+    return min(cells, key=lambda each: each[1]["seconds"], default=None)
+
+
+def gap_text(report: Report, label: str, operation: str) -> str:
+    """What stands in the place of a figure that is missing."""
+    limit = report["timeouts"].get(label, {}).get(operation)
+    if limit:
+        return f"over {limit:.3g} s"
+    if label in report["timeouts"]:
+        return "not reached"
+    return "failed" if label in report["failures"] else ""
+
+
+def seconds_text(seconds: float) -> str:
+    """Three significant digits, and never an exponent."""
+    exponent = int(f"{seconds:.2e}".partition("e")[2])
+    return f"{seconds:.{max(2 - exponent, 0)}f}"
+
+
+def spread_text(cell: Cell) -> str:
+    median, fastest, slowest = (seconds_text(cell[k]) for k in ("seconds", "fastest", "slowest"))
+    return f"{median} ({fastest}-{slowest})" if len(cell["samples"]) > 1 else median

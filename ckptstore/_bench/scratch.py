@@ -1,0 +1,105 @@
+"""The place that a benchmark writes to: a directory, or a prefix in an object store."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import secrets
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any, ContextManager, Iterator, Mapping
+
+from .measuring import files_in, sync_tree
+
+
+@dataclass(frozen=True)
+class Scratch:
+    location: str
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What ckptstore's calls need to reach it."""
+        return {}
+
+    def __truediv__(self, name: str) -> Scratch:
+        return replace(self, location=f"{self.location.rstrip('/')}/{name}")
+
+    def open(self, mode: str) -> IO[bytes]:
+        return self.path.open(mode)
+
+    def path_or_stream(self, mode: str) -> ContextManager[str | IO[bytes]]:
+        """For a library that takes either, and is faster with a path."""
+        return contextlib.nullcontext(self.location)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.location, ignore_errors=True)
+
+    def empty(self) -> None:
+        self.remove()
+        self.path.mkdir(parents=True)
+        # Otherwise the next sync would also pay for the deletion.
+        self.sync()
+
+    def sync(self) -> None:
+        sync_tree(self.path)
+
+    def stored_bytes(self) -> int:
+        """A file with several links counts once."""
+        files = [path.stat() for path in files_in(self.path)]
+        return sum({file.st_ino: file.st_size for file in files}.values())
+
+    @contextlib.contextmanager
+    def temporary(self) -> Iterator[Scratch]:
+        inner = self / f"ckptstore-bench-{secrets.token_hex(6)}"
+        try:
+            inner.empty()
+            yield inner
+        finally:
+            inner.remove()
+
+
+@dataclass(frozen=True)
+class RemoteScratch(Scratch):
+    storage_options: Mapping[str, Any]
+
+    def _connect(self) -> tuple[Any, str]:
+        import fsspec
+
+        system, key = fsspec.core.url_to_fs(self.location, **self.storage_options)
+        system.invalidate_cache()
+        return system, key
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"storage_options": dict(self.storage_options)}
+
+    def open(self, mode: str) -> IO[bytes]:
+        system, key = self._connect()
+        return system.open(key, mode)
+
+    def path_or_stream(self, mode: str) -> ContextManager[str | IO[bytes]]:
+        return self.open(mode)
+
+    def remove(self) -> None:
+        system, key = self._connect()
+        if system.exists(key):
+            system.rm(key, recursive=True)
+
+    def empty(self) -> None:
+        self.remove()
+        system, key = self._connect()
+        # For the back ends that have directories. On the others this could create a bucket.
+        if system.isdir(posixpath.dirname(key)):
+            system.makedirs(key, exist_ok=True)
+
+    def sync(self) -> None:
+        """An object is durable once its upload has ended."""
+
+    def stored_bytes(self) -> int:
+        system, key = self._connect()
+        return system.du(key)
