@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import time
 from multiprocessing.connection import Connection
 from typing import Any, Callable, Iterable, NamedTuple
 
@@ -64,12 +63,6 @@ class Stopwatch:
         measured = measure(limited, may_allocate)
         self._pause(operation)
         return measured
-
-    def seconds(self, call: Callable[[], object]) -> float:
-        """With no preparation, for the rest of an operation."""
-        started = time.perf_counter()
-        call()
-        return time.perf_counter() - started
 
     def record(self, operation: str, sample: Sample, stored_bytes: int | None = None) -> None:
         self._connection.send(Reading(operation, sample, stored_bytes))

@@ -17,21 +17,20 @@ from .scratch import RemoteScratch, Scratch
 _SPARE = 1.1
 
 
+def _too_little(what: str, needed: float) -> BenchmarkError:
+    return BenchmarkError(
+        f"{what}, and the benchmark needs {size_text(needed)}. Pass a smaller --size or workload"
+    )
+
+
 def check_room(place: Scratch, disk: int, memory: int) -> None:
-    rooms = [("this machine has {} of memory", memory, _physical_memory())]
     if not isinstance(place, RemoteScratch):
         free = shutil.disk_usage(place.location).free
-        rooms.insert(0, ("{1} has {0} free", int(_SPARE * disk), free))
-    for text, needed, there in rooms:
-        if there < needed:
-            raise BenchmarkError(
-                f"{text.format(size_text(there), place.location)}, and the benchmark needs "
-                f"{size_text(needed)}. Pass a smaller --size or workload"
-            )
-
-
-def _physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if free < _SPARE * disk:
+            raise _too_little(f"{place.location} has {size_text(free)} free", _SPARE * disk)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if installed < memory:
+        raise _too_little(f"this machine has {size_text(installed)} of memory", memory)
 
 
 def _show(step: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from typing import AbstractSet, Any, Callable
 
 from .._runs.store import Store
@@ -35,8 +36,12 @@ def operations_at(scratch: Scratch) -> frozenset[str]:
     return frozenset(TITLES) - (set() if IS_LINUX else {"cold_load"})
 
 
-def _warm_up(contender: Contender, wanted: AbstractSet[str]) -> None:
+def warm_up(
+    kind: type[Contender], framework: str, scratch: Scratch, wanted: AbstractSet[str]
+) -> None:
     """Pays for lazy imports and thread pools, as the first save of a long run would have."""
+    tiny = workload.make_arrays({"first": (4,), "second": (4,)})
+    contender = kind(framework, tiny, scratch / "warm-up")
     contender.scratch.empty()
     contender.prepare_to_save()
     contender.save()
@@ -44,6 +49,12 @@ def _warm_up(contender: Contender, wanted: AbstractSet[str]) -> None:
         contender.load()
         contender.load_one(next(iter(contender.arrays)))
     contender.scratch.remove()
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
 
 
 def _time_saves(
@@ -59,7 +70,7 @@ def _time_saves(
         unsynced = watch.time(first, contender.save, size)[1]
         # At once, so that the system has no time to write back unobserved.
         if must_sync and not has_own_sync:
-            durable = unsynced._replace(seconds=unsynced.seconds + watch.seconds(scratch.sync))
+            durable = unsynced._replace(seconds=unsynced.seconds + _seconds(scratch.sync))
             watch.record("durable_save", durable, scratch.stored_bytes())
         if first == "save":
             watch.record("save", unsynced)
@@ -118,8 +129,7 @@ def library_trial(
     **settings: Any,
 ) -> None:
     """Files that an earlier trial left in `scratch` are read again, unless a save is wanted."""
-    tiny = workload.make_arrays({"first": (4,), "second": (4,)})
-    _warm_up(kind(framework, tiny, scratch / "warm-up", **settings), wanted)
+    warm_up(kind, framework, scratch, wanted)
     arrays = dict(work.arrays())
     contender = kind(framework, arrays, scratch / "timed", **settings)
     must_write = wanted & _READS and not contender.scratch.stored_bytes()
