@@ -21,7 +21,8 @@ class PosixWritableFile : public WritableFile {
     if (size < kDirectThreshold) return;
     // Reserving the space finds a full disk early, and lets direct writes run side by side.
     const auto reserved = static_cast<off_t>(round_up(size, kBlockSize));
-    if (retry_if_interrupted([&] { return fallocate(file_.number(), 0, 0, reserved); }) != 0 &&
+    if (!options.may_end_early &&  // it may fit where its bound does not
+        retry_if_interrupted([&] { return fallocate(file_.number(), 0, 0, reserved); }) != 0 &&
         (errno == ENOSPC || errno == EDQUOT)) {
       throw_os_error("write", path);
     }
@@ -32,6 +33,7 @@ class PosixWritableFile : public WritableFile {
   }
 
   void write(uint64_t offset, uint64_t size, const std::byte* from) override {
+    for (uint64_t end = end_; end < offset + size;) end_.compare_exchange_weak(end, offset + size);
     for (uint64_t done = 0; done < size;) {
       const bool direct = direct_;
       const uint64_t length = (direct ? round_up(size, kBlockSize) : size) - done;
@@ -59,7 +61,7 @@ class PosixWritableFile : public WritableFile {
   }
 
   void finish() override {
-    const auto size = static_cast<off_t>(options_.bulk_size.value_or(0));
+    const auto size = static_cast<off_t>(end_.load());
     if (may_be_padded_ && retry_if_interrupted([&] { return ftruncate(file_.number(), size); })) {
       throw_os_error("write", path_);
     }
@@ -73,6 +75,7 @@ class PosixWritableFile : public WritableFile {
   Descriptor file_;
   bool may_be_padded_ = false;
   std::atomic<bool> direct_{false};
+  std::atomic<uint64_t> end_{0};
 };
 
 }  // namespace

@@ -45,6 +45,8 @@ struct CreateOptions {
   // kDirectThreshold or more, addresses are multiples of kBlockSize, and memory is readable up to
   // the next multiple after each write's end.
   std::optional<uint64_t> bulk_size;
+  // Then `bulk_size` is only an upper bound, and the file ends where its furthest write does.
+  bool may_end_early = false;
 };
 
 // Held while a save is running. The system releases it when the process dies.
