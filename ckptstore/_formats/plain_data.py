@@ -11,13 +11,9 @@ from .. import _dtypes
 from .._memory import DType
 from .._tree import values
 from .._tree.encoding import MAX_DEPTH
-from .base import Damaged, LazyTensor
+from .base import LazyTensor
+from .pickle_budget import COLLECTIONS, Budget
 from .unpickling import Inert, Sealed
-
-# A pickle can name one list twice, and that pair twice, and so on.
-_VISITS_PER_BYTE = 20
-_MIN_VISITS = 1_000_000
-_COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
 
 def _dtype(stored: Any) -> DType:
@@ -51,15 +47,13 @@ def _numbers(dtype: DType, data: Any, shape: Any, order: Any) -> Any:
 
 class _Cleaner:
     def __init__(self, size: int) -> None:
-        self._visits_left = _MIN_VISITS + _VISITS_PER_BYTE * size
+        self._budget = Budget(lambda: size)
         self._open: set[int] = set()
         self._arrays: dict[int, LazyTensor] = {}
         self.inert: dict[str, None] = {}
 
     def clean(self, value: Any) -> Any:
-        self._visits_left -= 1
-        if self._visits_left < 0 or len(self._open) > MAX_DEPTH:
-            raise Damaged("its pickle is nested too deeply, or repeats itself without end")
+        self._budget.pay(1, len(self._open) > MAX_DEPTH)
         if values.encoder_of(value):
             return value
         if isinstance(value, Sealed):
@@ -91,7 +85,7 @@ class _Cleaner:
             if kind is collections.OrderedDict and "_metadata" in vars(value):
                 cleaned._metadata = self.clean(value._metadata)  # type: ignore[attr-defined]
             return cleaned
-        if kind in _COLLECTIONS:
+        if kind in COLLECTIONS:
             return kind(map(self._clean_key if kind in (set, frozenset) else self.clean, value))
         if isinstance(value, Inert):
             return self._clean_object(value)

@@ -7,12 +7,16 @@ data, and every other gets an Inert class, which only records what it was given.
 from __future__ import annotations
 
 import collections
+import functools
 import pathlib
 import pickle
-from typing import IO, Any, Callable, Mapping
+import types
+from typing import IO, Any, Callable, Collection, Mapping
 
 from .._errors import CorruptCheckpointError
 from .._text import printable
+from .base import BLOCK_SIZE
+from .pickle_budget import Budget
 
 Builders = Mapping[str, Callable[..., Any]]
 
@@ -33,15 +37,12 @@ _MODULE_ALIASES = {
 
 
 class Sealed:
-    """Holds what a builder made. A pickle could otherwise set any attribute of it."""
+    """Holds what a builder made, where the pickle can neither call it nor unpack it."""
 
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
         self.value = value
-
-    def __setstate__(self, state: Any) -> None:
-        raise pickle.UnpicklingError("it sets the state of something that has none")
 
 
 class Inert:
@@ -57,9 +58,6 @@ class Inert:
         self = super().__new__(cls)
         self.arguments, self.state, self.items, self.elements = arguments, None, keywords, []
         return self
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.items[key] = value
@@ -85,8 +83,8 @@ _BUILDERS: Builders = {
     "builtins.bytes": _bytes,
     "builtins.bytearray": lambda *arguments: bytearray(_bytes(*arguments)),
     "builtins.complex": complex,
-    "builtins.range": range,
-    "builtins.xrange": range,
+    "builtins.range": lambda *bounds: Sealed(range(*bounds)),
+    "builtins.xrange": lambda *bounds: Sealed(range(*bounds)),
     "builtins.set": lambda *source: set(only_items(*source)),
     "builtins.frozenset": lambda *source: frozenset(only_items(*source)),
     "collections.OrderedDict": lambda *source: collections.OrderedDict(only_items(*source)),
@@ -103,9 +101,93 @@ _BUILDERS: Builders = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+def _read_exactly(file: IO[bytes], size: int) -> bytes:
+    """By blocks, as a file allocates all that it is asked for."""
+    data = file.read(size if size < BLOCK_SIZE else BLOCK_SIZE)
+    if len(data) == size:
+        return data
+    blocks, missing = [data], size - len(data)
+    while missing and blocks[-1]:
+        blocks.append(file.read(min(missing, BLOCK_SIZE)))
+        missing -= len(blocks[-1])
+    if missing:
+        raise pickle.UnpicklingError("it is truncated")
+    return b"".join(blocks)
+
+
+def _parts_of_value(value: Any) -> Collection[Any]:
+    """Objects are left whole, as they are hashed and printed by their identity."""
+    if isinstance(value, type):
+        return (value.name,)  # type: ignore[attr-defined]
+    if isinstance(value, pathlib.PurePath):
+        return (str(value),)
+    if isinstance(value, Sealed) and isinstance(value.value, range):
+        return value.value.start, value.value.stop, value.value.step
+    return ()
+
+
+def _all_parts(value: Any) -> Collection[Any]:
+    if isinstance(value, Inert):
+        return type(value).name, value.arguments, value.state, value.items, value.elements
+    return _parts_of_value(value)
+
+
+def _set_state(unpickler: Any) -> None:
+    """In place of BUILD, which sets any attribute of anything."""
+    state, target = unpickler.stack.pop(), unpickler.stack[-1]
+    if isinstance(target, Inert):
+        target.state = state
+    elif type(target) is not collections.OrderedDict or not isinstance(state, dict):
+        raise pickle.UnpicklingError("it sets the state of something that has none")
+    elif "_metadata" in state:
+        target._metadata = state["_metadata"]  # type: ignore[attr-defined]
+
+
+def _read_bytearray(unpickler: Any) -> None:
+    """In place of BYTEARRAY8, which fills the length that is claimed before it reads."""
+    unpickler.append(bytearray(unpickler.read(int.from_bytes(unpickler.read(8), "little"))))
+
+
+def _refuse(unpickler: Any) -> None:
+    raise pickle.UnpicklingError("its pickle has an instruction that no checkpoint uses")
+
+
+def _paying(step: Callable[[Any], None], consumed: slice) -> Callable[[Any], None]:
+    def pay_and_step(unpickler: Any) -> None:
+        unpickler.budget.walk(unpickler.stack[consumed], _parts_of_value)
+        step(unpickler)
+
+    return pay_and_step
+
+
+def _instructions() -> dict[int, Callable[[Any], None]]:
+    steps = {**dict.fromkeys(range(256), _refuse), **pickle._Unpickler.dispatch}
+    steps[pickle.BUILD[0]], steps[pickle.BYTEARRAY8[0]] = _set_state, _read_bytearray
+    # The first three reach whatever this process has registered with copyreg.
+    for code in pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.READONLY_BUFFER:
+        steps[code] = _refuse
+    # What each hashes or passes to a call, of the stack since its last mark.
+    consumers = [
+        (pickle.SETITEM, slice(-2, -1)),
+        (pickle.SETITEMS + pickle.DICT, slice(None, None, 2)),
+        (pickle.ADDITEMS + pickle.FROZENSET + pickle.INST + pickle.OBJ, slice(None)),
+        (pickle.REDUCE + pickle.NEWOBJ + pickle.BINPERSID, slice(-1, None)),
+        (pickle.NEWOBJ_EX + pickle.STACK_GLOBAL, slice(-2, None)),
+    ]
+    for codes, consumed in consumers:
+        steps.update({code: _paying(steps[code], consumed) for code in codes})
+    return steps
+
+
+# Python's own implementation, as that in C cannot be restrained: ten bytes make it fill 32 GB.
+class _Unpickler(pickle._Unpickler):
+    dispatch = _instructions()
+
     def __init__(self, file: IO[bytes], source: str, builders: Builders) -> None:
-        super().__init__(file, encoding="latin-1")
+        read = functools.partial(_read_exactly, file)
+        bounded: Any = types.SimpleNamespace(read=read, readline=file.readline)
+        super().__init__(bounded, encoding="latin-1")
+        self.budget = Budget(file.tell, visits_per_byte=4)  # a call may copy what it is given
         self._source = source
         self._builders = {**_BUILDERS, **builders}
 
@@ -122,7 +204,7 @@ class _Unpickler(pickle.Unpickler):
         builder = self._builders.get(path)
         if builder is None:
             return type("Inert", (Inert,), {"name": path})
-        return lambda *arguments: builder(*arguments)  # a new one, for the pickle to do as it likes
+        return lambda *arguments: builder(*arguments)  # never a class, whose __new__ it could call
 
 
 def unpickle(
@@ -132,6 +214,9 @@ def unpickle(
     persistent_load: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Reads one pickle. `plain_data.to_plain` makes its result fit to hand out."""
-    members = {"persistent_load": staticmethod(persistent_load)} if persistent_load else {}
-    unpickler = type("Unpickler", (_Unpickler,), members)(file, source, builders or {})
-    return unpickler.load()
+    unpickler = _Unpickler(file, source, builders or {})
+    if persistent_load:
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
+    unpickled = unpickler.load()
+    Budget(file.tell).walk([unpickled], _all_parts)
+    return unpickled
