@@ -46,10 +46,10 @@ Descriptor::Descriptor(const std::string& path, int flags)
 bool Descriptor::sync() const {
 #ifdef F_FULLFSYNC
   // On macOS, fsync stops at the drive's cache.
-  if (fcntl(number_, F_FULLFSYNC) == 0) return true;
+  if (succeeds(fcntl, number_, F_FULLFSYNC)) return true;
   if (errno != ENOTSUP && errno != EINVAL && errno != ENOTTY) return false;
 #endif
-  return retry_if_interrupted([&] { return fsync(number_); }) == 0;
+  return succeeds(fsync, number_);
 }
 
 bool Descriptor::close() {

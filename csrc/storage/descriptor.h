@@ -17,6 +17,12 @@ auto retry_if_interrupted(const Call& call) {
   return result;
 }
 
+// For a system call that returns 0 or sets errno. On NFS and FUSE, a signal can interrupt any.
+template <class Call, class... Arguments>
+bool succeeds(const Call& call, Arguments... arguments) {
+  return retry_if_interrupted([&] { return call(arguments...); }) == 0;
+}
+
 class Descriptor {
  public:
   Descriptor() = default;

@@ -40,6 +40,15 @@ std::optional<uint64_t> cached_by_mincore(int file, uint64_t offset, uint64_t si
   return page_size * std::count_if(pages.begin(), pages.end(), [](unsigned p) { return p & 1U; });
 }
 
+// Not valid if the file system refuses, or if the path has come to name another file.
+Descriptor reopen_for_direct_reads(const std::string& path, const struct stat& first) {
+  Descriptor file(path, O_RDONLY | O_NONBLOCK | O_DIRECT);
+  struct stat second{};
+  if (!file.valid() || !succeeds(fstat, file.number(), &second)) return {};
+  if (second.st_dev != first.st_dev || second.st_ino != first.st_ino) return {};
+  return file;
+}
+
 #endif
 
 class PosixReadableFile : public ReadableFile {
@@ -48,11 +57,12 @@ class PosixReadableFile : public ReadableFile {
   explicit PosixReadableFile(const std::string& path)
       : path_(path), cached_(path, O_RDONLY | O_NONBLOCK) {
     struct stat status{};
-    if (!cached_.valid() || fstat(cached_.number(), &status) != 0) throw_os_error("open", path);
+    if (!cached_.valid() || !succeeds(fstat, cached_.number(), &status))
+      throw_os_error("open", path);
     if (!S_ISREG(status.st_mode)) throw_corrupt("it is not a regular file");
     size_ = status.st_size;
 #ifdef __linux__
-    if (size_ >= kDirectThreshold) direct_ = Descriptor(path, O_RDONLY | O_DIRECT);
+    if (size_ >= kDirectThreshold) direct_ = reopen_for_direct_reads(path, status);
 #endif
   }
 
@@ -82,7 +92,7 @@ class PosixReadableFile : public ReadableFile {
   // The partial blocks at both ends go to the stack, so that no byte outside the range is touched.
   void read_bulk(uint64_t offset, uint64_t size, std::byte* to) const override {
     const uint64_t head = round_up(offset, kBlockSize) - offset;
-    if (size <= head) return read(offset, size, to);
+    if (size <= head) return read_afresh(offset, size, to);
     const uint64_t tail = (offset + size) % kBlockSize;
     alignas(kBlockSize) std::array<std::byte, 2 * kBlockSize> ends;
     const std::array<iovec, 3> parts{{{ends.data(), head != 0 ? kBlockSize : 0},
@@ -94,13 +104,24 @@ class PosixReadableFile : public ReadableFile {
     });
     if (count < 0 && errno == EINVAL) direct_refused_ = true;
     // Whatever went wrong, the plain read either gets past it or reports it.
-    if (count < 0 || start + count < offset + size) return read(offset, size, to);
+    if (count < 0 || start + count < offset + size) return read_afresh(offset, size, to);
     std::memcpy(to, ends.data() + kBlockSize - head, head);
     std::memcpy(to + size - tail, ends.data() + kBlockSize, tail);
   }
 #endif
 
  private:
+#ifdef __linux__
+  // From the device, as a direct read would be: checking a shard for damage relies on that.
+  void read_afresh(uint64_t offset, uint64_t size, std::byte* to) const {
+    const uint64_t start = round_down(offset, kBlockSize);
+    const uint64_t length = round_up(offset + size, kBlockSize) - start;
+    posix_fadvise(cached_.number(), static_cast<off_t>(start), static_cast<off_t>(length),
+                  POSIX_FADV_DONTNEED);
+    read(offset, size, to);
+  }
+#endif
+
   std::string path_;
   Descriptor cached_;
   Descriptor direct_;

@@ -18,7 +18,7 @@ bool is_unsupported(int code) { return code == ENOTSUP || code == ENOSYS || code
 class FileLock : public Claim {
  public:
   explicit FileLock(const std::string& path) : file_(path, O_RDONLY) {
-    if (file_.valid()) flock(file_.number(), LOCK_SH | LOCK_NB);
+    if (file_.valid()) succeeds(flock, file_.number(), LOCK_SH | LOCK_NB);
   }
 
  private:
@@ -38,7 +38,7 @@ class PosixStorage : public Storage {
 
   std::optional<FileStatus> status(const std::string& path) override {
     struct stat found{};
-    if (stat(path.c_str(), &found) == 0) {
+    if (succeeds(stat, path.c_str(), &found)) {
       return FileStatus{S_ISDIR(found.st_mode), static_cast<double>(found.st_mtime)};
     }
     if (errno != ENOENT && errno != ENOTDIR) throw_os_error("examine", path);
@@ -48,21 +48,24 @@ class PosixStorage : public Storage {
   std::vector<std::string> list(const std::string& directory) override {
     std::vector<std::string> names;
     std::error_code error;
-    std::filesystem::directory_iterator entry(directory, error);
-    for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
-      names.push_back(entry->path().filename());
-    }
+    do {
+      names.clear();
+      std::filesystem::directory_iterator entry(directory, error);
+      for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+        names.push_back(entry->path().filename());
+      }
+    } while (error == std::errc::interrupted);
     if (error) throw_os_error("list", directory, error.value());
     return names;
   }
 
   void remove(const std::string& path) override {
-    if (unlink(path.c_str()) != 0 && errno != ENOENT) throw_os_error("remove", path);
+    if (!succeeds(unlink, path.c_str()) && errno != ENOENT) throw_os_error("remove", path);
   }
 
   void publish(const std::string& from, const std::string& to) override {
-    if (link(from.c_str(), to.c_str()) == 0) {
-      unlink(from.c_str());  // if this fails, a later clean-up takes it
+    if (succeeds(link, from.c_str(), to.c_str())) {
+      succeeds(unlink, from.c_str());  // if this fails, a later clean-up takes it
       return;
     }
     if (errno != EPERM && !is_unsupported(errno)) throw_os_error("commit", to);
@@ -72,20 +75,27 @@ class PosixStorage : public Storage {
   }
 
   void replace(const std::string& from, const std::string& to) override {
-    if (std::rename(from.c_str(), to.c_str()) != 0) throw_os_error("commit", to);
+    if (!succeeds(std::rename, from.c_str(), to.c_str())) throw_os_error("commit", to);
   }
 
   bool duplicate(const std::string& from, const std::string& to) override {
-    return link(from.c_str(), to.c_str()) == 0;
+    if (!succeeds(link, from.c_str(), to.c_str())) return false;
+    // Whoever wrote or copied the file may not have synced it.
+    const Descriptor file(to, O_RDONLY | O_NONBLOCK);
+    if (file.valid() && file.sync()) return true;
+    remove(to);
+    return false;
   }
 
   bool make_directory(const std::string& path) override {
-    if (mkdir(path.c_str(), 0777) == 0) return true;
+    if (succeeds(mkdir, path.c_str(), 0777)) return true;
     if (errno != EEXIST) throw_os_error("create", path);
     return false;
   }
 
-  void remove_directory_if_empty(const std::string& path) override { rmdir(path.c_str()); }
+  void remove_directory_if_empty(const std::string& path) override {
+    succeeds(rmdir, path.c_str());
+  }
 
   void sync_directory(const std::string& path) override {
     const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
@@ -106,7 +116,7 @@ class PosixStorage : public Storage {
 
   bool is_unclaimed(const std::string& path) override {
     const Descriptor file(path, O_RDWR | O_NONBLOCK);
-    return file.valid() && flock(file.number(), LOCK_EX | LOCK_NB) == 0;
+    return file.valid() && succeeds(flock, file.number(), LOCK_EX | LOCK_NB);
   }
 };
 

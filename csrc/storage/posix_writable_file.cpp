@@ -22,7 +22,7 @@ class PosixWritableFile : public WritableFile {
     // Reserving the space finds a full disk early, and lets direct writes run side by side.
     const auto reserved = static_cast<off_t>(round_up(size, kBlockSize));
     if (!options.may_end_early &&  // it may fit where its bound does not
-        retry_if_interrupted([&] { return fallocate(file_.number(), 0, 0, reserved); }) != 0 &&
+        !succeeds(fallocate, file_.number(), 0, 0, reserved) &&
         (errno == ENOSPC || errno == EDQUOT)) {
       throw_os_error("write", path);
     }
@@ -62,7 +62,7 @@ class PosixWritableFile : public WritableFile {
 
   void finish() override {
     const auto size = static_cast<off_t>(end_.load());
-    if (may_be_padded_ && retry_if_interrupted([&] { return ftruncate(file_.number(), size); })) {
+    if (may_be_padded_ && !succeeds(ftruncate, file_.number(), size)) {
       throw_os_error("write", path_);
     }
     if (options_.durable && !file_.sync()) throw_os_error("sync", path_);
