@@ -1,177 +1,287 @@
+#include <algorithm>
+#include <atomic>
 #include <cerrno>
-#include <cstring>
-#include <set>
+#include <climits>
+#include <future>
+#include <utility>
 
 #include "check.h"
-#include "engine/checkpoint.h"
 #include "engine/cleanup.h"
-#include "engine/load.h"
-#include "engine/save.h"
-#include "simulated_storage.h"
+#include "engine/survey.h"
+#include "versions.h"
 
 namespace ckptstore {
 namespace {
 
-using Disk = std::shared_ptr<SimulatedStorage>;
+// Each finds a given loss with a chance of a quarter or more, so that this many never miss it.
+constexpr int kManyCuts = 64;
+constexpr int kFewCuts = 4;
+constexpr double kShortTimeout = 0.005;
 
-constexpr const char* kPath = "/run/step";
-constexpr uint64_t kSize = 100;
-constexpr size_t kFiles = 4;  // two shards, the index and the manifest
-constexpr int kAbsent = -1;
-constexpr int kDamaged = -2;
-constexpr int kOld = 1;
-constexpr int kNew = 2;
-constexpr int kCutsPerMoment = 40;
-
-void save_version(const Disk& disk, int version) {
-  std::vector<std::byte> data(kSize, static_cast<std::byte>(version));
-  SaveOptions options;
-  options.shard_size = kSize / 2;
-  Source source;
-  source.name = "w";
-  source.dtype = {"uint8", 1};
-  source.shape = {kSize};
-  source.view = {data.data(), {1}};
-  save(*disk, kPath, {source}, options, {1, nullptr});
-}
-
-int version_on(const Disk& disk) {
-  try {
-    const Checkpoint checkpoint(disk, kPath);
-    const auto data = load_tensors(checkpoint, checkpoint.all(), {1, nullptr}).at(0);
-    CHECK(std::memcmp(data.get(), data.get() + 1, kSize - 1) == 0);
-    return static_cast<int>(*data);
-  } catch (const Error& error) {
-    return error.kind() == ErrorKind::kNotFound ? kAbsent : kDamaged;
-  }
-}
-
-Disk disk_with(int version) {
-  auto disk = std::make_shared<SimulatedStorage>();
-  if (version != kAbsent) save_version(disk, version);
-  return disk;
-}
-
-struct Outcomes {
-  std::set<int> during;
-  std::set<int> after;
-};
-
-Outcomes cut_power_throughout(const Disk& disk, const std::function<void()>& action) {
-  std::mt19937 random(0);
-  Outcomes outcomes;
-  const auto cut = [&](std::set<int>& found) {
-    for (int i = 0; i < kCutsPerMoment; ++i)
-      found.insert(version_on(disk->after_power_cut(random)));
-  };
-  disk->after = [&](const std::string&) { cut(outcomes.during); };
-  action();
-  disk->after = nullptr;
-  cut(outcomes.after);
-  return outcomes;
-}
+const Way kPlain;
 
 [[noreturn]] void fail() { throw Error(ErrorKind::kStorage, "injected", EIO); }
 
-}  // namespace
-
-TEST(a_power_cut_leaves_the_old_or_the_new_and_an_acknowledged_save_survives) {
-  for (const int before : {kAbsent, kOld}) {
-    const Disk disk = disk_with(before);
-    const Outcomes outcomes = cut_power_throughout(disk, [&] { save_version(disk, kNew); });
-    CHECK(outcomes.during == std::set<int>{before, kNew});
-    CHECK(outcomes.after == std::set<int>{kNew});
+void for_every_way(const std::function<void(const Way&)>& test) {
+  for (const Way& way : every_way()) {
+    try {
+      test(way);
+    } catch (const CheckFailure& failure) {
+      throw CheckFailure{failure.where + " (" + way.name + ")"};
+    }
   }
 }
 
-TEST(a_first_save_needs_every_one_of_its_syncs) {
-  int skipped = 0;
-  for (;; ++skipped) {
-    const Disk disk = disk_with(kAbsent);
-    int syncs = 0;
-    disk->skips_sync = [&] { return syncs++ == skipped; };
-    const Outcomes outcomes = cut_power_throughout(disk, [&] { save_version(disk, kNew); });
-    if (syncs <= skipped) break;
-    CHECK(outcomes.during.count(kDamaged) != 0 || outcomes.after != std::set<int>{kNew});
+struct Moment {
+  Disk disk;
+  int acknowledged;
+};
+
+// The disk after each change that a save makes, and as each rank returns.
+std::vector<Moment> moments_of_save(const Way& way, const Disk& disk, int acknowledged,
+                                    int version) {
+  std::vector<Moment> changes;
+  std::vector<Moment> returns(way.ranks);
+  std::atomic<size_t> returned{0};
+  disk->on_change([&] {
+    const int promised = returned > 0 ? version : acknowledged;
+    changes.push_back({disk->after_kill(), promised});
+  });
+  Saving saving;
+  saving.on_acknowledged = [&] { returns[returned++] = {disk->after_kill(), version}; };
+  CHECK(save_version(way, clients_of(disk, way), version, saving) == way.ranks);
+  disk->on_change(nullptr);
+  changes.insert(changes.end(), returns.begin(), returns.end());
+  return changes;
+}
+
+// The latest first, since a loss is soonest found there.
+bool any_crash_harms(const std::vector<Moment>& moments, int cuts) {
+  return std::any_of(moments.rbegin(), moments.rend(), [&](const Moment& moment) {
+    return worst_after_crash(moment.disk, cuts) < moment.acknowledged;
+  });
+}
+
+struct Fault {
+  bool lasts = false;  // for every later operation of its rank too, as when that has died
+  bool hides_success = false;
+  size_t rank = 0;
+};
+
+// Operations are counted by kind, since how often a rank looks for the others varies.
+void fail_each_operation(const Way& way, const Moment& start, int version, const Fault& fault,
+                         const std::function<void(const Disk&)>& check_more = nullptr) {
+  const int most = way.ranks > 1 ? 30 : INT_MAX;  // or a rank that waits long would have no end
+  int failures = 0;
+  for (const char* kind : {"status", "list", "open", "read", "make_directory", "create", "write",
+                           "finish", "duplicate", "sync_directory", "commit", "remove"}) {
+    for (int failing = 0; failing < most; ++failing, ++failures) {
+      const Disk disk = start.disk->after_kill();
+      const std::vector<Disk> clients = clients_of(disk, way);
+      std::atomic<int> count{0};
+      const Disk& victim = clients[fault.rank];
+      (fault.hides_success ? victim->after : victim->before) = [&](const std::string& operation) {
+        if (operation == kind && count++ == failing) fail();
+        if (fault.lasts && count > failing) fail();
+      };
+      Saving saving;
+      if (fault.lasts) saving.timeout = kShortTimeout;
+      const bool acknowledged = save_version(way, clients, version, saving) > 0;
+      if (count <= failing) break;
+      CHECK(worst_after_crash(disk, kFewCuts) >= (acknowledged ? version : start.acknowledged));
+      if (check_more) check_more(disk);
+    }
   }
-  CHECK(skipped == kFiles + 4);  // the directory twice, and its two parents
+  CHECK(failures > 0);
+}
+
+}  // namespace
+
+TEST(a_crash_leaves_the_old_or_the_new_and_an_acknowledged_save_survives) {
+  for_every_way([](const Way& way) {
+    for (const int before : {kAbsent, kOld}) {
+      const auto moments = moments_of_save(way, disk_with(way, before), before, kNew);
+      CHECK(!any_crash_harms(moments, way.ranks > 1 ? kFewCuts : kManyCuts));
+    }
+  });
+}
+
+TEST(a_save_needs_every_one_of_its_syncs) {
+  for_every_way([](const Way& way) {
+    for (const int before : {kAbsent, kOld}) {
+      const Disk start = disk_with(way, before);
+      for (size_t skipped = 0;; ++skipped) {
+        const Disk disk = start->after_kill();
+        size_t syncs = 0;
+        bool has_committed = false;
+        // A slow rank's sync may come after the old files have gone, and then matters to nothing.
+        const auto is_spare = [&] {
+          return std::exchange(has_committed, version_on(disk->after_kill()) == kNew);
+        };
+        disk->skip_syncs([&] { return !(is_spare() && way.ranks > 1) && syncs++ == skipped; });
+        const auto moments = moments_of_save(way, disk, before, kNew);
+        if (syncs > skipped) {
+          CHECK(any_crash_harms(moments, kManyCuts));
+          continue;
+        }
+        // A first save syncs each file, the directory twice, and its two parents.
+        CHECK(before == kAbsent ? skipped == disk->file_count() + 4 : skipped >= 5);
+        break;
+      }
+    }
+  });
+}
+
+TEST(any_operation_of_any_rank_may_fail) {
+  for_every_way([](const Way& way) {
+    for (const int before : {kAbsent, kOld}) {
+      const Moment start{disk_with(way, before), before};
+      const auto left_nothing = [&](const Disk& disk) {
+        // Ranks leave a note of who is to blame.
+        const size_t extra = disk->file_count() - start.disk->file_count();
+        CHECK(version_on(disk) == kNew || extra <= (way.ranks > 1 ? way.ranks : 0));
+      };
+      for (size_t rank = 0; rank < std::min<size_t>(way.ranks, 2); ++rank) {
+        for (const bool hides_success : {false, true}) {
+          fail_each_operation(way, start, kNew, {false, hides_success, rank}, left_nothing);
+          fail_each_operation(way, start, kNew, {true, hides_success, rank});
+        }
+      }
+    }
+  });
+}
+
+TEST(the_save_after_a_crash_may_crash_too_and_otherwise_cleans_up) {
+  for_every_way([](const Way& way) {
+    std::mt19937 random(0);
+    const size_t files = disk_with(way, kNew)->file_count();
+    for (const Moment& crash : moments_of_save(way, disk_with(way, kOld), kOld, kNew)) {
+      for (const Disk& disk : {crash.disk, crash.disk->after_power_cut(random)}) {
+        CHECK(!any_crash_harms(moments_of_save(way, disk, crash.acknowledged, kNew + 1), 1));
+        // A staged manifest that is alone stays for an hour.
+        CHECK(disk->file_count() == files || disk->file_count() == files + 1);
+      }
+    }
+  });
+}
+
+TEST(any_operation_of_the_save_after_a_kill_may_fail) {
+  for (const Moment& kill : moments_of_save(kPlain, disk_with(kPlain, kOld), kOld, kNew)) {
+    fail_each_operation(kPlain, kill, kNew + 1, {});
+  }
 }
 
 TEST(a_power_cut_during_a_removal_leaves_the_whole_checkpoint_or_none) {
-  const Disk disk = disk_with(kOld);
-  const Outcomes outcomes = cut_power_throughout(disk, [&] { remove_checkpoint(*disk, kPath); });
-  CHECK(outcomes.during == std::set<int>{kAbsent, kOld});
-  CHECK(outcomes.after == std::set<int>{kAbsent});
-  CHECK(disk->file_count() == 0);
+  for_every_way([](const Way& way) {
+    const Disk disk = disk_with(way, kOld);
+    int worst = kOld;
+    disk->on_change([&] { worst = std::min(worst, worst_after_crash(disk, kManyCuts)); });
+    remove_checkpoint(*disk, kPath);
+    disk->on_change(nullptr);
+    CHECK(worst == kAbsent);
+    CHECK(disk->file_count() == 0);
+    std::mt19937 random(0);
+    for (int i = 0; i < kManyCuts; ++i) CHECK(version_on(disk->after_power_cut(random)) == kAbsent);
+  });
 }
 
-// Once or from then on, and before or after the operation has taken effect.
-TEST(any_operation_may_fail) {
-  for (const int before : {kAbsent, kOld}) {
-    for (int mode = 0; mode < 4; ++mode) {
-      const bool persistent = mode % 2 == 1;
-      for (int failing = 0;; ++failing) {
-        const Disk disk = disk_with(before);
-        int count = 0;
-        (mode < 2 ? disk->before : disk->after) = [&](const std::string&) {
-          const int number = count++;
-          if (number == failing || (persistent && number > failing)) fail();
-        };
-        const bool acknowledged = !error_of([&] { save_version(disk, kNew); });
-        disk->before = disk->after = nullptr;
-        if (count <= failing) break;
-
-        std::mt19937 random(0);
-        for (const int found : {version_on(disk), version_on(disk->after_power_cut(random))}) {
-          CHECK(found == kNew || (found == before && !acknowledged));
-        }
-        if (!persistent && version_on(disk) == before) {
-          CHECK(disk->file_count() == (before == kAbsent ? 0 : kFiles));
-        }
-      }
+TEST(a_mark_and_its_removal_survive_a_power_cut) {
+  const Disk disk = disk_with(kPlain, kOld);
+  std::mt19937 random(0);
+  for (const bool present : {true, false}) {
+    set_mark(*disk, kPath, "pinned", present);
+    for (int i = 0; i < kManyCuts; ++i) {
+      CHECK(survey(*disk->after_power_cut(random), kPath).marks.empty() != present);
     }
   }
 }
 
 TEST(a_commit_whose_reply_is_lost_still_counts) {
-  const Disk disk = disk_with(kOld);
-  disk->after = [](const std::string& operation) {
-    if (operation == "commit") fail();
+  for_every_way([](const Way& way) {
+    const Disk disk = disk_with(way, kOld);
+    disk->after = [](const std::string& operation) {
+      if (operation == "commit") fail();
+    };
+    CHECK(save_version(way, disk, kNew) == way.ranks);
+    CHECK(worst_after_crash(disk, kManyCuts) == kNew);
+  });
+}
+
+TEST(a_commit_is_durable_on_return_though_rank_0_dies_right_after_it) {
+  const Way way{"two ranks", false, false, 2};
+  const Disk disk = disk_with(way, kOld);
+  const std::vector<Disk> clients = clients_of(disk, way);
+  std::atomic<bool> is_dead{false};
+  clients[0]->before = [&](const std::string&) {
+    if (is_dead) fail();
   };
-  save_version(disk, kNew);
-  CHECK(version_on(disk) == kNew);
+  clients[0]->after = [&](const std::string& operation) { is_dead = operation == "commit"; };
+  CHECK(save_version(way, clients, kNew) == 1);
+  CHECK(worst_after_crash(disk, kManyCuts) == kNew);
+}
+
+TEST(a_slow_rank_keeps_its_shards_until_what_replaced_them_is_durable) {
+  const Way way{"two ranks", false, false, 2};
+  const Disk disk = disk_with(way, kOld);
+  const std::vector<Disk> clients = clients_of(disk, way);
+  std::promise<void> replaced;
+  const std::shared_future<void> has_been_replaced = replaced.get_future();
+  std::atomic<bool> has_written{false};
+  clients[1]->before = [&](const std::string& operation) {
+    if (operation == "finish") has_written = true;
+    if (operation == "status" && has_written) has_been_replaced.wait();
+  };
+  Saving saving;
+  saving.on_acknowledged = [&] {  // on rank 0: another save commits, and is killed
+    const Disk other = disk->client();
+    other->after = [&](const std::string& operation) {
+      if (operation == "commit") other->before = [](const std::string&) { fail(); };
+    };
+    save_version(kPlain, other, kNew + 1);
+    replaced.set_value();
+  };
+  CHECK(save_version(way, clients, kNew, saving) == 1);
+  CHECK(worst_after_crash(disk, kManyCuts) >= kNew);
 }
 
 TEST(a_live_save_that_is_taken_for_dead_cannot_commit) {
-  int fenced = 0;
-  for (int moment = 0;; ++moment) {
-    const Disk disk = disk_with(kOld);
-    disk->claims_look_free = true;
-    int count = 0;
-    disk->before = [&](const std::string&) {
-      if (count++ == moment) sweep(*disk, kPath, Sweep::kEverything, true);
-    };
-    const bool failed = error_of([&] { save_version(disk, kNew); }).has_value();
-    disk->before = nullptr;
-    if (count <= moment) break;
-    fenced += failed ? 1 : 0;
-    CHECK(version_on(disk) == (failed ? kOld : kNew));
-    CHECK(disk->file_count() == kFiles);
-  }
-  CHECK(fenced > 0);
+  for_every_way([](const Way& way) {
+    const Disk start = disk_with(way, kOld);
+    int fenced = 0;
+    for (int moment = 0;; ++moment) {
+      const Disk disk = start->after_kill();
+      const std::vector<Disk> clients = clients_of(disk, way);
+      std::atomic<int> count{0};
+      clients[0]->before = [&](const std::string&) {
+        if (count++ == moment) sweep(*disk, kPath, Sweep::kEverything, true);
+      };
+      Saving saving;
+      if (way.ranks > 1) saving.timeout = 20 * kShortTimeout;
+      const bool failed = save_version(way, clients, kNew, saving) == 0;
+      if (count <= moment) break;
+      fenced += failed ? 1 : 0;
+      CHECK(version_on(disk) == (failed ? kOld : kNew));
+      CHECK(way.ranks > 1 || disk->file_count() == start->file_count());
+    }
+    CHECK(fenced > 0 || way.ranks > 1);
+  });
 }
 
 TEST(a_reader_that_is_overtaken_at_any_moment_gets_one_whole_checkpoint) {
-  for (int moment = 0;; ++moment) {
-    const Disk disk = disk_with(kOld);
-    int count = 0;
-    disk->before = [&](const std::string&) {
-      if (count++ == moment) save_version(disk, kNew);
-    };
-    const int found = version_on(disk);
-    if (count <= moment) break;
-    CHECK(found == kOld || found == kNew);
-  }
+  for_every_way([](const Way& way) {
+    const Disk start = disk_with(way, kOld);
+    for (int moment = 0;; ++moment) {
+      const Disk disk = start->after_kill();
+      const Disk reader = disk->client();
+      std::atomic<int> count{0};
+      reader->before = [&](const std::string&) {
+        if (count++ == moment) save_version(way, disk, kNew);
+      };
+      const int found = version_on(reader);
+      if (count <= moment) break;
+      CHECK(found == kOld || found == kNew);
+    }
+  });
 }
 
 }  // namespace ckptstore

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
+#include <utility>
 
 #include "engine/cleanup.h"
 #include "format/file_names.h"
@@ -12,119 +12,182 @@ namespace ckptstore {
 
 class SimulatedStorage::Reader : public ReadableFile {
  public:
-  explicit Reader(std::shared_ptr<Node> node) : node_(std::move(node)) {}
-  uint64_t size() const override { return node_->data.size(); }
+  Reader(SimulatedStorage& storage, NodeNumber node) : storage_(storage), node_(node) {}
+  uint64_t size() const override {
+    const std::lock_guard lock(storage_.disk_->mutex);
+    return storage_.disk_->nodes[node_].data.size();
+  }
   void read(uint64_t offset, uint64_t length, std::byte* to) const override {
-    if (offset + length > size()) throw_corrupt("it is truncated");
-    std::memcpy(to, node_->data.data() + offset, length);
-  }
-
- private:
-  std::shared_ptr<Node> node_;
-};
-
-class SimulatedStorage::Writer : public WritableFile {
- public:
-  Writer(SimulatedStorage& storage, std::shared_ptr<Node> node, bool durable)
-      : storage_(storage), node_(std::move(node)), durable_(durable) {}
-  void write(uint64_t offset, uint64_t size, const std::byte* from) override {
-    storage_.run("write", [&] {
-      node_->data.resize(std::max<size_t>(node_->data.size(), offset + size));
-      std::memcpy(node_->data.data() + offset, from, size);
-    });
-  }
-  void finish() override {
-    storage_.run("finish", [&] {
-      node_->synced = durable_ && !(storage_.skips_sync && storage_.skips_sync());
+    storage_.look("read", [&] {
+      if (offset + length > size()) throw_corrupt("it is truncated");
+      storage_.disk_->nodes[node_].data.copy(reinterpret_cast<char*>(to), length, offset);
     });
   }
 
  private:
   SimulatedStorage& storage_;
-  std::shared_ptr<Node> node_;
+  NodeNumber node_;
+};
+
+class SimulatedStorage::Writer : public WritableFile {
+ public:
+  Writer(SimulatedStorage& storage, NodeNumber node, bool durable)
+      : storage_(storage), node_(node), durable_(durable) {}
+  void write(uint64_t offset, uint64_t size, const std::byte* from) override {
+    storage_.change("write", [&] {
+      std::string& data = storage_.disk_->nodes[node_].data;
+      data.resize(std::max<size_t>(data.size(), offset + size));
+      std::copy_n(reinterpret_cast<const char*>(from), size, data.data() + offset);
+    });
+  }
+  void finish() override {
+    storage_.change("finish", [&] {
+      Disk& disk = *storage_.disk_;
+      disk.nodes[node_].synced = durable_ && !(disk.skips_sync && disk.skips_sync());
+    });
+  }
+
+ private:
+  SimulatedStorage& storage_;
+  NodeNumber node_;
   bool durable_;
 };
 
-void SimulatedStorage::run(const std::string& operation, const std::function<void()>& effect) {
+void SimulatedStorage::look(const std::string& operation, const std::function<void()>& effect) {
   if (before) before(operation);
-  effect();
+  {
+    const std::lock_guard lock(disk_->mutex);
+    effect();
+  }
   if (after) after(operation);
 }
 
-std::shared_ptr<SimulatedStorage::Node> SimulatedStorage::existing(const std::string& path) {
-  const auto found = live_.find(path);
-  if (found == live_.end()) throw Error(ErrorKind::kNotFound, "no " + path, ENOENT);
-  return found->second;
+void SimulatedStorage::change(const std::string& operation, const std::function<void()>& effect) {
+  look(operation, [&] {
+    effect();
+    if (disk_->observer) disk_->observer();
+  });
 }
 
-std::shared_ptr<SimulatedStorage> SimulatedStorage::after_power_cut(std::mt19937& random) {
-  auto rebooted = std::make_shared<SimulatedStorage>();
-  Names paths = live_;
-  paths.insert(durable_.begin(), durable_.end());
-  for (const auto& entry : paths) {
-    const std::string& path = entry.first;
-    const Names& view = random() % 2 == 0 ? live_ : durable_;
-    if (view.count(path) == 0 || rebooted->live_.count(parent_path(path)) == 0) continue;
-    Node node = *view.at(path);
-    if (!node.synced) node.data.assign(random() % (node.data.size() + 1), '\0');
-    node.synced = true;
-    rebooted->live_[path] = std::make_shared<Node>(node);
+SimulatedStorage::NodeNumber SimulatedStorage::find(const std::string& path) const {
+  const auto found = disk_->names.find(path);
+  return found == disk_->names.end() ? kNoNode : found->second.back();
+}
+
+SimulatedStorage::NodeNumber SimulatedStorage::existing(const std::string& path) const {
+  if (find(path) == kNoNode) throw Error(ErrorKind::kNotFound, "no " + path, ENOENT);
+  return find(path);
+}
+
+std::vector<std::string> SimulatedStorage::names_in(const std::string& directory) const {
+  std::vector<std::string> names;
+  for (const auto& [path, values] : disk_->names) {
+    if (values.back() != kNoNode && parent_path(path) == directory) {
+      names.push_back(path.substr(path.rfind('/') + 1));
+    }
   }
-  rebooted->durable_ = rebooted->live_;
+  return names;
+}
+
+void SimulatedStorage::assign(const std::string& path, NodeNumber node) {
+  if (find(path) == node) return;
+  existing(parent_path(path));
+  disk_->names.try_emplace(path, 1, kNoNode).first->second.push_back(node);
+  disk_->skipped_directories.erase(parent_path(path));
+}
+
+SimulatedStorage::NodeNumber SimulatedStorage::add(const std::string& path, Node node) {
+  disk_->nodes.push_back(std::move(node));
+  assign(path, disk_->nodes.size() - 1);
+  return find(path);
+}
+
+std::shared_ptr<SimulatedStorage> SimulatedStorage::client() const {
+  auto other = std::make_shared<SimulatedStorage>();
+  other->disk_ = disk_;
+  return other;
+}
+
+std::shared_ptr<SimulatedStorage> SimulatedStorage::after_kill() const {
+  const std::lock_guard lock(disk_->mutex);
+  auto copy = std::make_shared<SimulatedStorage>();
+  static_cast<Files&>(*copy->disk_) = *disk_;
+  copy->claims_look_free = true;
+  return copy;
+}
+
+std::shared_ptr<SimulatedStorage> SimulatedStorage::after_power_cut(std::mt19937& random) const {
+  auto rebooted = after_kill();
+  for (auto& [path, values] : rebooted->disk_->names) {  // a directory comes before its entries
+    const bool is_reachable = path == "/" || rebooted->find(parent_path(path)) != kNoNode;
+    values = {is_reachable ? values[random() % values.size()] : kNoNode};
+  }
+  for (Node& node : rebooted->disk_->nodes) {
+    if (std::exchange(node.synced, true) || node.data.empty()) continue;
+    const size_t place = random() % node.data.size();
+    if (random() % 2 == 0) {
+      node.data.resize(place);
+    } else {
+      std::generate(node.data.data() + place, &node.data.back(), std::ref(random));
+      node.data.back() ^= 1;
+    }
+  }
   return rebooted;
 }
 
-size_t SimulatedStorage::file_count() {
-  return std::count_if(live_.begin(), live_.end(),
-                       [](const auto& entry) { return !entry.second->is_directory; });
+size_t SimulatedStorage::file_count() const {
+  const std::lock_guard lock(disk_->mutex);
+  return std::count_if(disk_->names.begin(), disk_->names.end(), [&](const auto& name) {
+    return name.second.back() != kNoNode && !disk_->nodes[name.second.back()].is_directory;
+  });
 }
 
 std::unique_ptr<ReadableFile> SimulatedStorage::open(const std::string& path) {
-  std::shared_ptr<Node> node;
-  run("open", [&] { node = existing(path); });
-  return std::make_unique<Reader>(node);
+  NodeNumber node = kNoNode;
+  look("open", [&] { node = existing(path); });
+  return std::make_unique<Reader>(*this, node);
 }
 
 std::unique_ptr<WritableFile> SimulatedStorage::create(const std::string& path,
                                                        const CreateOptions& options) {
-  auto node = std::make_shared<Node>();
-  run("create", [&] {
-    existing(parent_path(path));
-    if (!live_.emplace(path, node).second) throw Error(ErrorKind::kExists, path, EEXIST);
+  NodeNumber node = kNoNode;
+  change("create", [&] {
+    if (find(path) != kNoNode) throw Error(ErrorKind::kExists, path, EEXIST);
+    node = add(path, {});
   });
   return std::make_unique<Writer>(*this, node, options.durable);
 }
 
 std::optional<FileStatus> SimulatedStorage::status(const std::string& path) {
   std::optional<FileStatus> found;
-  run("status", [&] {
-    if (live_.count(path) != 0) found = {live_[path]->is_directory, seconds_since_1970()};
+  look("status", [&] {
+    if (find(path) == kNoNode) return;
+    found.emplace();
+    found->is_directory = disk_->nodes[find(path)].is_directory;
+    found->modified = seconds_since_1970();
   });
   return found;
 }
 
 std::vector<std::string> SimulatedStorage::list(const std::string& directory) {
   std::vector<std::string> names;
-  run("list", [&] {
+  look("list", [&] {
     existing(directory);
-    for (const auto& entry : live_) {
-      const std::string& path = entry.first;
-      if (parent_path(path) == directory) names.push_back(path.substr(path.rfind('/') + 1));
-    }
+    names = names_in(directory);
   });
   return names;
 }
 
 void SimulatedStorage::remove(const std::string& path) {
-  run("remove", [&] { live_.erase(path); });
+  change("remove", [&] { assign(path, kNoNode); });
 }
 
 void SimulatedStorage::move(const std::string& from, const std::string& to, bool may_replace) {
-  run("commit", [&] {
-    const auto node = existing(from);
-    if (!may_replace && live_.count(to) != 0) throw Error(ErrorKind::kExists, to, EEXIST);
-    live_[to] = node;
-    live_.erase(from);
+  change("commit", [&] {
+    const NodeNumber node = existing(from);
+    if (!may_replace && find(to) != kNoNode) throw Error(ErrorKind::kExists, to, EEXIST);
+    assign(to, node);
+    assign(from, kNoNode);
   });
 }
 
@@ -136,29 +199,46 @@ void SimulatedStorage::replace(const std::string& from, const std::string& to) {
   move(from, to, true);
 }
 
+bool SimulatedStorage::duplicate(const std::string& from, const std::string& to) {
+  bool linked = false;
+  change("duplicate", [&] {
+    linked = has_hard_links && find(from) != kNoNode && find(to) == kNoNode &&
+             find(parent_path(to)) != kNoNode;
+    if (!linked) return;
+    assign(to, find(from));
+    disk_->nodes[find(to)].synced = true;
+  });
+  return linked;
+}
+
 bool SimulatedStorage::make_directory(const std::string& path) {
   bool made = false;
-  run("make_directory",
-      [&] { made = live_.emplace(path, std::make_shared<Node>(Node{true, true, ""})).second; });
+  change("make_directory", [&] {
+    made = find(path) == kNoNode;
+    if (made) add(path, {true, true, ""});
+  });
   return made;
 }
 
 void SimulatedStorage::remove_directory_if_empty(const std::string& path) {
-  run("remove_directory", [&] {
-    const auto is_inside = [&](const auto& entry) { return parent_path(entry.first) == path; };
-    if (std::none_of(live_.begin(), live_.end(), is_inside)) live_.erase(path);
+  change("remove_directory", [&] {
+    if (names_in(path).empty()) assign(path, kNoNode);
   });
 }
 
 void SimulatedStorage::sync_directory(const std::string& path) {
-  run("sync_directory", [&] {
-    if (skips_sync && skips_sync()) return;
-    for (auto entry = durable_.begin(); entry != durable_.end();) {
-      entry = parent_path(entry->first) == path ? durable_.erase(entry) : std::next(entry);
+  change("sync_directory", [&] {
+    existing(path);
+    std::vector<std::vector<NodeNumber>*> unsynced;
+    for (auto& [name, values] : disk_->names) {
+      if (values.size() > 1 && parent_path(name) == path) unsynced.push_back(&values);
     }
-    for (const auto& entry : live_) {
-      if (parent_path(entry.first) == path) durable_.insert(entry);
+    if (unsynced.empty() || disk_->skipped_directories.count(path) != 0) return;
+    if (disk_->skips_sync && disk_->skips_sync()) {
+      disk_->skipped_directories.insert(path);
+      return;
     }
+    for (auto* values : unsynced) *values = {values->back()};
   });
 }
 

@@ -2,7 +2,9 @@
 
 #include <functional>
 #include <map>
+#include <mutex>
 #include <random>
+#include <set>
 #include <string>
 
 #include "storage/storage.h"
@@ -10,20 +12,31 @@
 namespace ckptstore {
 
 // A file system in memory that knows what has been synced, and fails where a test tells it to.
-// For one worker thread at a time.
+// Thread-safe, but set the hooks only while nothing runs.
 class SimulatedStorage : public Storage {
  public:
-  // Called before and after each operation, with its name. It may throw.
+  // Called before and after each operation of this client, with its name and no lock held. It may
+  // throw.
   using Hook = std::function<void(const std::string& operation)>;
   Hook before;
   Hook after;
-  // Whether to skip a sync while reporting success.
-  std::function<bool()> skips_sync;
+  bool claims_look_free = false;
+  bool has_hard_links = true;
 
-  // What a power cut now could leave. Each unsynced change of a name may or may not have reached
-  // the disk, in any order, and unsynced data is garbled.
-  std::shared_ptr<SimulatedStorage> after_power_cut(std::mt19937& random);
-  size_t file_count();
+  // The same files, as another process has them: with hooks of its own.
+  std::shared_ptr<SimulatedStorage> client() const;
+  // Called after each change by any client, while the others are held up.
+  void on_change(std::function<void()> observer) { disk_->observer = std::move(observer); }
+  // Asked at each sync that has work to do whether to skip it, and report success. A directory's
+  // later syncs are then skipped too, until it changes.
+  void skip_syncs(std::function<bool()> skips) { disk_->skips_sync = std::move(skips); }
+
+  // What killing every process now would leave: a copy, in which the same things are unsynced.
+  std::shared_ptr<SimulatedStorage> after_kill() const;
+  // What a power cut now could leave. Each name has any of the values that it has had since its
+  // directory was synced, whatever the other names have, and unsynced data is garbled.
+  std::shared_ptr<SimulatedStorage> after_power_cut(std::mt19937& random) const;
+  size_t file_count() const;
 
   std::unique_ptr<ReadableFile> open(const std::string& path) override;
   std::unique_ptr<WritableFile> create(const std::string& path,
@@ -33,6 +46,7 @@ class SimulatedStorage : public Storage {
   void remove(const std::string& path) override;
   void publish(const std::string& from, const std::string& to) override;
   void replace(const std::string& from, const std::string& to) override;
+  bool duplicate(const std::string& from, const std::string& to) override;
   bool make_directory(const std::string& path) override;
   void remove_directory_if_empty(const std::string& path) override;
   void sync_directory(const std::string& path) override;
@@ -40,24 +54,38 @@ class SimulatedStorage : public Storage {
   std::unique_ptr<Claim> claim(const std::string& /*path*/) override { return nullptr; }
   bool is_unclaimed(const std::string& /*path*/) override { return claims_look_free; }
 
-  bool claims_look_free = false;
-
  private:
   struct Node {
     bool is_directory = false;
     bool synced = false;
     std::string data;
   };
-  using Names = std::map<std::string, std::shared_ptr<Node>>;
+  using NodeNumber = size_t;
+  static constexpr NodeNumber kNoNode = 0;
+  struct Files {
+    std::vector<Node> nodes{{}, {true, true, ""}};
+    // The first value of a name is on disk, and the last is current. Hard links share a node.
+    std::map<std::string, std::vector<NodeNumber>> names{{"/", {1}}};
+  };
+  struct Disk : Files {
+    std::recursive_mutex mutex;
+    std::function<void()> observer;
+    std::function<bool()> skips_sync;
+    std::set<std::string> skipped_directories;
+  };
   class Reader;
   class Writer;
 
-  void run(const std::string& operation, const std::function<void()>& effect);
-  std::shared_ptr<Node> existing(const std::string& path);
+  void look(const std::string& operation, const std::function<void()>& effect);
+  void change(const std::string& operation, const std::function<void()>& effect);
+  NodeNumber find(const std::string& path) const;
+  NodeNumber existing(const std::string& path) const;
+  std::vector<std::string> names_in(const std::string& directory) const;
+  void assign(const std::string& path, NodeNumber node);
+  NodeNumber add(const std::string& path, Node node);
   void move(const std::string& from, const std::string& to, bool may_replace);
 
-  Names live_{{"/", std::make_shared<Node>(Node{true, true, ""})}};
-  Names durable_ = live_;
+  std::shared_ptr<Disk> disk_ = std::make_shared<Disk>();
 };
 
 }  // namespace ckptstore
