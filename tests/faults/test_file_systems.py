@@ -1,0 +1,151 @@
+"""File systems that lack a feature, or answer in ways that local ones seldom do."""
+
+import collections
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support import contents_of
+
+import ckptstore
+
+from . import contenders, shim
+from .states import LARGE, state_of, version_of
+
+ALL = {**contenders.ours(), **contenders.CONVERSIONS}
+TRANSFERS = ["read", "write", "direct read", "direct write"]
+QUIRKS = {
+    "short reads and writes": dict.fromkeys(TRANSFERS, shim.SHORTEN),
+    "no O_DIRECT": {"O_DIRECT": errno.EINVAL},
+    "O_DIRECT that is accepted, and then refused": dict.fromkeys(TRANSFERS[2:], errno.EINVAL),
+    "no fallocate": {"fallocate": errno.EOPNOTSUPP},
+    "no hard links, as on FAT": {"link": errno.EPERM},
+    "no hard links, as on FUSE": {"link": errno.ENOSYS},
+    "no locks": {"flock": errno.ENOLCK},
+    "no sync of a directory": {"directory fsync": errno.EINVAL},
+}
+
+
+def run_under(contender, decide):
+    root = Path(tempfile.mkdtemp())
+    with shim.watching(root, decide):
+        save = contender.saver(root)
+        for version in range(1, contender.history + 2):
+            save(version, state_of(version, LARGE))
+            assert version_of(contender.load(root)) == version
+    if contender.has_checksums:
+        (manifest,) = root.rglob("manifest.json")
+        assert ckptstore.verify(manifest.parent).ok
+        assert not list(root.rglob("*.staged"))
+
+
+def run_with_quirk(contender, verdicts):
+    """Returns the calls that met with it."""
+    met = set()
+
+    def decide(call, path):
+        call = "directory fsync" if call == "fsync" and os.path.isdir(path) else call
+        met.update({call} & set(verdicts))
+        return verdicts.get(call)
+
+    run_under(contender, decide)
+    return met
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_every_path_works_on_a_file_system_with(apart, quirk):
+    met = set().union(*(apart(run_with_quirk, each, QUIRKS[quirk]) for each in ALL.values()))
+    # Whether a read or write is direct depends on the real file system.
+    assert met >= set(QUIRKS[quirk]) - set(TRANSFERS[2:])
+    if not met:
+        pytest.skip("the temporary directory has no direct I/O")
+
+
+def interrupt_every_call_once(contender):
+    counts = collections.Counter()
+
+    def decide(call, path):
+        counts[call, path] += 1
+        return errno.EINTR if counts[call, path] % 2 == 1 else shim.PROCEED
+
+    run_under(contender, decide)
+    return {call for call, _ in counts}
+
+
+@pytest.mark.parametrize("name", contenders.ours())
+def test_every_call_may_be_interrupted(apart, name):
+    calls = apart(interrupt_every_call_once, contenders.ours(threads=1)[name])
+    assert calls >= {"create", "open", "read", "write", "fsync", "close", "link", "unlink", "mkdir"}
+
+
+def overwrite_with_failure(path, failing_call, suffix, verdict):
+    def decide(call, name):
+        return verdict if call.endswith(failing_call) and name.endswith(suffix) else shim.PROCEED
+
+    try:
+        with shim.watching(path, decide):
+            ckptstore.save(path, state_of(2, LARGE))
+    except ckptstore.StorageError as error:
+        return error.errno, str(error)
+
+
+@pytest.mark.parametrize(
+    ("call", "suffix", "verdict"),
+    [
+        *(
+            (call, suffix, verdict)
+            for call, verdict in [("fsync", errno.EIO), ("close", errno.ENOSPC)]
+            for suffix in [".safetensors", ".index", ".staged"]
+        ),
+        ("close", ".safetensors", errno.EDQUOT),
+        ("fsync", "checkpoint", errno.EIO),
+        ("fsync", ".safetensors", errno.EINVAL),
+        ("fallocate", ".safetensors", errno.ENOSPC),
+        ("ftruncate", ".safetensors", errno.EIO),
+        ("write", ".safetensors", shim.PRETEND),
+    ],
+)
+def test_a_late_failure_is_reported_and_changes_nothing(apart, path, call, suffix, verdict):
+    ckptstore.save(path, state_of(1, LARGE))
+    before = contents_of(path)
+    code, message = apart(overwrite_with_failure, path, call, suffix, verdict)
+    assert code == (errno.EIO if verdict == shim.PRETEND else verdict)
+    assert f"{suffix}: {os.strerror(code)}" in message
+    assert contents_of(path) == before
+
+
+def save_again_without_links(path):
+    with shim.watching(path, lambda call, _: errno.EPERM if call == "link" else shim.PROCEED):
+        ckptstore.save(path, 1, overwrite=False)
+        with pytest.raises(ckptstore.CheckpointExistsError):
+            ckptstore.save(path, 2, overwrite=False)
+
+
+def test_overwrite_false_holds_without_hard_links(apart, path):
+    apart(save_again_without_links, path)
+    assert ckptstore.load(path) == 1
+
+
+def load_while_it_is_replaced(path, replacement):
+    def decide(call, _):
+        if call == "O_DIRECT" and replacement.exists():
+            replacement.replace(path)
+
+    with shim.watching(path, decide):
+        state = ckptstore.load(path)
+    return {name: np.unique(array).tolist() for name, array in state.items()}
+
+
+def test_a_file_that_is_replaced_as_it_is_opened_is_not_read_as_a_mixture(apart, tmp_path):
+    files = [tmp_path / "model.safetensors", tmp_path / "new.safetensors"]
+    for version, file in enumerate(files):
+        safetensors.numpy.save_file({"w": np.full(1 << 20, version, np.int32)}, file)
+        with open(file) as opened:  # out of the cache, so that reads are direct
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert apart(load_while_it_is_replaced, *files) == {"w": [0]}
+    assert not files[1].exists()

@@ -1,0 +1,68 @@
+"""The trials of table.py, in small numbers."""
+
+import os
+
+import pytest
+
+from . import contenders, disks, table, trials
+from .trials import ABSENT, KEPT, ROLLED_BACK, UNREADABLE, WRONG
+
+pytestmark = pytest.mark.slow
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a file system needs root")
+
+ALL = {**contenders.ours(), **contenders.CONVERSIONS}
+CUTS = len(trials.POWER_CUTS)
+
+
+@pytest.mark.parametrize("name", contenders.ours())
+def test_no_flipped_bit_loads_wrongly(apart, name):
+    outcomes = apart(trials.flip_bits, ALL[name], 100)
+    assert outcomes[WRONG] == outcomes[ROLLED_BACK] == 0
+    assert outcomes[UNREADABLE] > 0
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_no_kill_loses_a_save(apart, name):
+    assert apart(trials.kill, ALL[name], 15) == {KEPT: 15}
+
+
+@needs_root
+@pytest.mark.parametrize("name", ALL)
+def test_no_full_disk_loses_a_save(apart, name):
+    assert apart(trials.fill_disk, ALL[name], 8) == {KEPT: 8}
+
+
+@needs_root
+@pytest.mark.parametrize("name", ALL)
+def test_no_power_cut_loses_a_save(apart, name):
+    assert apart(trials.cut_power, ALL[name], CUTS) == {KEPT: CUTS}
+
+
+def test_flips_and_kills_catch_a_careless_writer(apart):
+    assert apart(trials.flip_bits, contenders.Careless(), 20)[WRONG] > 0
+    assert set(apart(trials.kill, contenders.Careless(), 30)) - {KEPT}
+
+
+@needs_root
+def test_full_disks_and_power_cuts_catch_a_careless_writer(apart):
+    assert set(apart(trials.fill_disk, contenders.Careless(), 8)) - {KEPT}
+    for contender in (contenders.Careless(), contenders.Plain(durable=False)):
+        assert set(apart(trials.cut_power, contender, CUTS)) >= {ROLLED_BACK, ABSENT, UNREADABLE}
+
+
+@needs_root
+def test_the_table_names_those_of_ours_that_lose_anything(apart):
+    ours = {"sound": contenders.Plain(), "unsynced": contenders.Plain(durable=False)}
+    peers = {"safetensors": contenders.Safetensors()}
+    assert apart(table.print_table, ours, peers, 0.005) == ["unsynced"]
+
+
+def cut_a_disk_that_is_not_mounted():
+    with disks.ext4(16 << 20) as disk, pytest.raises(RuntimeError) as raised:
+        disk.cut_power(commit_journal=False)  # its mount point is on the trial's own tmpfs
+    return str(raised.value)
+
+
+@needs_root
+def test_power_is_cut_only_on_the_trial_s_own_device(apart):
+    assert "is not on the trial's own /dev/loop" in apart(cut_a_disk_that_is_not_mounted)
