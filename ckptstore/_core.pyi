@@ -11,6 +11,7 @@ class Manifest(TypedDict):
     tensors: int
     shards: int
     stored_bytes: int
+    reused_bytes: int
 
 class Storage: ...
 

@@ -107,4 +107,25 @@ std::shared_ptr<const ReadableFile> Checkpoint::open_shard(uint64_t shard) const
   throw_corrupt("it is missing");
 }
 
+std::optional<std::string> Checkpoint::note_path(uint64_t shard) const {
+  const auto& origin = manifest_.shards[shard].origin;
+  return origin ? damage_note_path(directory_, *origin) : std::nullopt;
+}
+
+void Checkpoint::note_damage(uint64_t shard) const {
+  const auto path = note_path(shard);
+  if (!path) return;
+  const std::lock_guard<std::mutex> lock(noted_mutex_);
+  if (!noted_.insert(shard).second) return;
+  try_to([&] {
+    storage_->create(*path, {})->finish();
+    storage_->sync_directory(parent_path(*path));
+  });
+}
+
+bool Checkpoint::has_noted_damage(uint64_t shard) const {
+  const auto path = note_path(shard);
+  return path && storage_->status(*path);
+}
+
 }  // namespace ckptstore

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "engine/tensor_files.h"
@@ -36,9 +38,14 @@ class Checkpoint final : public TensorFiles {
   std::string shard_path(uint64_t shard) const override;
   std::shared_ptr<const ReadableFile> open_shard(uint64_t shard) const override;
 
+  void note_damage(uint64_t shard) const override;
+  // Whether a reader of any step that shares the shard has noted damage.
+  bool has_noted_damage(uint64_t shard) const;
+
  private:
   bool try_to_open();
   bool is_superseded() const;
+  std::optional<std::string> note_path(uint64_t shard) const;
   template <class Read>
   auto from_index(const Read& read) const;
 
@@ -49,6 +56,8 @@ class Checkpoint final : public TensorFiles {
   std::vector<std::shared_ptr<const ReadableFile>> held_shards_;
   Buffer table_bytes_;
   std::unique_ptr<const Table> table_;
+  mutable std::mutex noted_mutex_;
+  mutable std::set<uint64_t> noted_;
 };
 
 }  // namespace ckptstore

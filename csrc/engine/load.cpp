@@ -61,7 +61,7 @@ void check_files_hold(const TensorFiles& files, const std::vector<Tensor>& tenso
       } catch (const Error&) {
         size = 0;
       }
-      if (piece.size == 0 || piece.offset + piece.size <= *size) continue;
+      if (piece.size == 0 || piece.offset + piece.stored_size() <= *size) continue;
       Box last{piece.box.start, Shape(tensor.shape.size(), 1)};
       for (size_t axis = 0; axis < last.start.size(); ++axis) {
         last.start[axis] += piece.box.extent[axis] - 1;

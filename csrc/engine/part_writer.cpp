@@ -1,5 +1,6 @@
 #include "engine/part_writer.h"
 
+#include "engine/incremental.h"
 #include "engine/shard_writer.h"
 #include "format/file_names.h"
 
@@ -7,17 +8,29 @@ namespace ckptstore {
 
 Part write_part(Storage& storage, const PartOwner& owner, const std::vector<Source>& sources,
                 const WriteOptions& options, const Workers& workers) {
-  ShardPlan plan = plan_shards(sources, options.shard_size, options.chunk_size);
+  ShardPlan plan{options.shard_size, options.chunk_size, options.compress, {}, {}};
+  Reuse reuse;
+  if (options.incremental) {
+    reuse = plan_incrementally(storage, owner, options.base, sources, plan, workers);
+  } else {
+    plan_shards(plan, plan_pieces(plan, sources));
+  }
+
   Part part;
-  part.chunk_size = options.chunk_size;
   std::vector<std::string> paths;
-  for (const PlannedShard& shard : plan.shards) {
-    const std::string name = shard_name(owner.attempt, owner.rank, paths.size());
-    paths.push_back(join_path(owner.directory, name));
-    part.shards.push_back(
-        {name, shard.size, shard.header.size(), to_hex(hash_bytes(shard.header))});
+  for (const PlannedShard& planned : plan.shards) {
+    Shard& shard = part.shards.emplace_back();
+    shard.name =
+        shard_name(owner.attempt, owner.rank, reuse.numbers_taken + paths.size(), plan.compressed);
+    shard.header_size = planned.header.size();
+    shard.header_xxh3 = to_hex(hash_bytes(planned.header));
+    if (options.incremental) shard.origin = shard.name;
+    paths.push_back(join_path(owner.directory, shard.name));
   }
   write_shards(storage, paths, sources, plan, options.durable, workers);
+  for (size_t i = 0; i < paths.size(); ++i) part.shards[i].size = plan.shards[i].size;
+  part.shards.insert(part.shards.end(), reuse.shards.begin(), reuse.shards.end());
+  part.chunk_size = plan.chunk_size;
   part.tensors = std::move(plan.tensors);
   return part;
 }

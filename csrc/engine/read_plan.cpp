@@ -52,7 +52,9 @@ void add_chunks(const Transfer& transfer, const Box& part, uint64_t chunk_size,
     const uint64_t end = std::min(begin + chunk_size, piece.size);
     const uint64_t wanted = wanted_before(end) - done;
     if (wanted > 0) {
-      chunks.push_back({&transfer, number, piece.offset + begin, end - begin, done, wanted});
+      const StoredChunk stored = piece.stored_chunk(number, chunk_size);
+      chunks.push_back({&transfer, number, piece.offset + stored.offset, stored.size, end - begin,
+                        done, wanted});
     }
     done += wanted;
   }
@@ -65,7 +67,8 @@ bool follows_in_file(const PlannedChunk& before, const PlannedChunk& chunk) {
 
 // The longest run from `first` that fits a request, and is either all in place or one chunk.
 ReadRequest run_from(const std::vector<PlannedChunk>& chunks, size_t first) {
-  ReadRequest run{first, first + 1, chunks[first].size, chunks[first].place()};
+  ReadRequest run{first, first + 1, chunks[first].size, chunks[first].data_size,
+                  chunks[first].place()};
   while (run.place != nullptr && run.end_chunk < chunks.size()) {
     const PlannedChunk& next = chunks[run.end_chunk];
     if (!follows_in_file(chunks[run.end_chunk - 1], next) || next.place() != run.place + run.size ||
@@ -73,6 +76,7 @@ ReadRequest run_from(const std::vector<PlannedChunk>& chunks, size_t first) {
       break;
     }
     run.size += next.size;
+    run.data_size += next.size;
     ++run.end_chunk;
   }
   return run;
@@ -82,14 +86,14 @@ bool can_share_bounce_buffer(const ReadRequest& a, const ReadRequest& b) {
   const auto may_bounce = [](const ReadRequest& request) {
     return request.place == nullptr || request.size < kMinRunInPlace;
   };
-  return may_bounce(a) && may_bounce(b) && a.size + b.size <= kRequestPayload;
+  return may_bounce(a) && may_bounce(b) && a.data_size + b.data_size <= kRequestPayload;
 }
 
 }  // namespace
 
-std::byte* PlannedChunk::place() const {
+std::byte* PlannedChunk::data_place() const {
   const bool as_it_is =
-      transfer->into != nullptr && wanted == size && transfer->into_layout.contiguous();
+      transfer->into != nullptr && wanted == data_size && transfer->into_layout.contiguous();
   return as_it_is ? transfer->into + first_wanted : nullptr;
 }
 
@@ -117,11 +121,12 @@ ReadPlan::ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size) {
 
   for (size_t next = 0; next < chunks.size(); next = requests.back().end_chunk) {
     const ReadRequest run = run_from(chunks, next);
-    total_size += run.size;
+    total_size += run.data_size;
     if (next > 0 && follows_in_file(chunks[next - 1], chunks[next]) &&
         can_share_bounce_buffer(requests.back(), run)) {
       ReadRequest& last = requests.back();
-      last = {last.first_chunk, run.end_chunk, last.size + run.size, nullptr};
+      last = {last.first_chunk, run.end_chunk, last.size + run.size, last.data_size + run.data_size,
+              nullptr};
     } else {
       requests.push_back(run);
     }

@@ -26,14 +26,18 @@ struct Transfer {
 
 struct PlannedChunk {
   const Transfer* transfer;
-  uint64_t number;  // within its piece
-  uint64_t offset;  // within its shard
-  uint64_t size;
+  uint64_t number;        // within its piece
+  uint64_t offset;        // within its shard
+  uint64_t size;          // within its shard
+  uint64_t data_size;     // larger if it is compressed
   uint64_t first_wanted;  // the range of the part's packed bytes that the chunk holds
   uint64_t wanted;
 
-  // Where the whole chunk belongs as it is; null if it has to be rearranged, or is not kept.
-  std::byte* place() const;
+  bool is_compressed() const { return size != data_size; }
+  // Where all its data belongs as it is; null if that has to be rearranged, or is not kept.
+  std::byte* data_place() const;
+  // The same for its bytes in the shard.
+  std::byte* place() const { return is_compressed() ? nullptr : data_place(); }
 };
 
 // Chunks that follow one another in a shard.
@@ -41,6 +45,7 @@ struct ReadRequest {
   size_t first_chunk;
   size_t end_chunk;
   uint64_t size;
+  uint64_t data_size;
   std::byte* place;  // set if they follow one another in memory too, and so need no bounce buffer
 };
 

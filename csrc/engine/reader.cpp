@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "engine/manifest_file.h"
+#include "format/codec.h"
 #include "format/limits.h"
 #include "util/buffer.h"
 
@@ -38,7 +39,7 @@ void deliver(const PlannedChunk& chunk, const std::byte* bytes, uint64_t chunk_s
                                   transfer.into + chunk.first_wanted);
   }
   std::vector<std::byte> packed;
-  if (chunk.wanted != chunk.size) {
+  if (chunk.wanted != chunk.data_size) {
     packed.resize(chunk.wanted);
     transfer.stored.gather(bytes, origin, chunk.first_wanted, chunk.wanted, packed.data());
     bytes = packed.data();
@@ -46,14 +47,28 @@ void deliver(const PlannedChunk& chunk, const std::byte* bytes, uint64_t chunk_s
   transfer.into_layout.scatter(transfer.into, chunk.first_wanted, chunk.wanted, bytes);
 }
 
+void check(const PlannedChunk& chunk, const std::byte* bytes, uint64_t size,
+           const Digest& checksum) {
+  if (hash_bytes(bytes, size) == checksum) return;
+  throw_corrupt("the " + std::to_string(chunk.size) + " bytes at offset " +
+                std::to_string(chunk.offset) + " do not match their checksum");
+}
+
+// What one worker keeps between requests.
+struct Scratch {
+  Buffer bounce;
+  ChunkDecoder decoder;
+  std::vector<std::byte> decoded;
+};
+
 class RequestReader {
  public:
   RequestReader(const TensorFiles& files, const ReadPlan& plan, const ReadRequest& request,
-                Buffer& bounce, const DamageHandler& on_damage)
+                Scratch& scratch, const DamageHandler& on_damage)
       : files_(files),
         chunks_(plan.chunks),
         request_(request),
-        bounce_(bounce),
+        scratch_(scratch),
         on_damage_(on_damage),
         shard_(chunks_[request.first_chunk].transfer->piece->shard),
         offset_(chunks_[request.first_chunk].offset) {}
@@ -79,6 +94,7 @@ class RequestReader {
   }
 
   void report(size_t first, size_t end, const Error& cause) const {
+    if (first < end && is_damage(cause)) files_.note_damage(shard_);
     for (size_t i = first; i < end; ++i) on_damage_(*chunks_[i].transfer->tensor, shard_, cause);
   }
 
@@ -94,8 +110,9 @@ class RequestReader {
   }
 
   std::byte* bounce(uint64_t size) {
-    if (bounce_.size() < size) bounce_ = Buffer(size < kDirectThreshold ? size : kRequestSize);
-    return bounce_.data();
+    Buffer& buffer = scratch_.bounce;
+    if (buffer.size() < size) buffer = Buffer(size < kDirectThreshold ? size : kRequestSize);
+    return buffer.data();
   }
 
   void read_in_bulk() {
@@ -124,23 +141,30 @@ class RequestReader {
 
   void accept(size_t first, size_t end, const std::byte* bytes, bool in_place) const {
     for (size_t i = first; i < end; bytes += chunks_[i++].size) {
-      const PlannedChunk& chunk = chunks_[i];
-      const std::vector<Digest>& digests = chunk.transfer->piece->chunks;
-      if (!digests.empty() && hash_bytes(bytes, chunk.size) != digests[chunk.number]) {
-        report(i, i + 1,
-               Error(ErrorKind::kCorrupt, "the " + std::to_string(chunk.size) +
-                                              " bytes at offset " + std::to_string(chunk.offset) +
-                                              " do not match their checksum"));
-      } else if (!in_place) {
-        deliver(chunk, bytes, files_.chunk_size());
-      }
+      fetched(i, i + 1, [&] { accept_chunk(chunks_[i], bytes, in_place); });
     }
+  }
+
+  void accept_chunk(const PlannedChunk& chunk, const std::byte* bytes, bool in_place) const {
+    const Piece& piece = *chunk.transfer->piece;
+    if (!piece.encoded.empty())
+      check(chunk, bytes, chunk.size, piece.encoded[chunk.number].checksum);
+    if (chunk.is_compressed()) {
+      in_place = chunk.data_place() != nullptr;
+      if (!in_place) scratch_.decoded.resize(files_.chunk_size());
+      std::byte* data = in_place ? chunk.data_place() : scratch_.decoded.data();
+      scratch_.decoder.decode({reinterpret_cast<const char*>(bytes), chunk.size}, data,
+                              chunk.data_size, chunk.transfer->tensor->dtype.item_size);
+      bytes = data;
+    }
+    if (!piece.chunks.empty()) check(chunk, bytes, chunk.data_size, piece.chunks[chunk.number]);
+    if (!in_place) deliver(chunk, bytes, files_.chunk_size());
   }
 
   const TensorFiles& files_;
   const std::vector<PlannedChunk>& chunks_;
   const ReadRequest& request_;
-  Buffer& bounce_;
+  Scratch& scratch_;
   const DamageHandler& on_damage_;
   uint64_t shard_;
   uint64_t offset_;
@@ -159,11 +183,11 @@ void read_tensors(const TensorFiles& files, const std::vector<Read>& reads, cons
   const ReadPlan plan(reads, files.chunk_size());
   const Workers readers =
       workers.or_threads(plan.requests.size() > 1 ? usual_readers(files, plan) : 1);
-  std::vector<Buffer> bounces(readers.threads);
+  std::vector<Scratch> scratch(readers.threads);
   run_jobs(plan.requests.size(), plan.total_size, readers, [&](size_t job, size_t worker) {
     const ReadRequest& request = plan.requests[job];
-    RequestReader(files, plan, request, bounces[worker], on_damage ? on_damage : raise).run();
-    return request.size;
+    RequestReader(files, plan, request, scratch[worker], on_damage ? on_damage : raise).run();
+    return request.data_size;
   });
 }
 

@@ -32,6 +32,7 @@ Manifest save(Storage& storage, const std::string& directory, const std::vector<
 Manifest commit_checkpoint(Storage& storage, Attempt& attempt, const Part& whole,
                            const SaveOptions& options) {
   Manifest manifest;
+  manifest.version = options.least_version;
   manifest.attempt = attempt.id();
   manifest.step = options.step;
   manifest.metrics = options.metrics;

@@ -9,12 +9,6 @@
 namespace ckptstore {
 namespace {
 
-void check_shard_count(uint64_t count) {
-  if (count > kMaxShards) {
-    throw Error(ErrorKind::kLimit, "the state would need over 200,000 shards; raise shard_size");
-  }
-}
-
 Tensor cut_into_pieces(const Source& source, uint64_t shard_size, uint64_t chunk_size) {
   const auto& placement = source.placement;
   Tensor tensor{
@@ -36,57 +30,73 @@ Tensor cut_into_pieces(const Source& source, uint64_t shard_size, uint64_t chunk
 
 // Safetensors allows no padding between tensors, so order is the only way to keep them aligned:
 // those whose size is a multiple of 64 go first, then of 32, and so on.
-void lay_out(PlannedShard& shard, std::vector<Tensor>& tensors) {
-  const auto piece_of = [&](const PlannedPiece& at) -> Piece& {
-    return tensors[at.tensor].pieces[at.piece];
-  };
+void lay_out(PlannedShard& shard, ShardPlan& plan) {
   const auto alignment = [&](const PlannedPiece& at) {
-    return __builtin_ctzll(piece_of(at).size | kTensorAlignment);
+    return __builtin_ctzll(plan.piece(at).size | kTensorAlignment);
   };
   std::stable_sort(shard.pieces.begin(), shard.pieces.end(),
                    [&](const auto& a, const auto& b) { return alignment(a) > alignment(b); });
 
-  std::vector<ShardEntry> entries;
-  entries.reserve(shard.pieces.size());
-  for (const PlannedPiece& at : shard.pieces)
-    entries.push_back({&tensors[at.tensor], &piece_of(at)});
-  shard.header = encode_shard_header(entries);
+  if (!plan.compressed) {
+    std::vector<ShardEntry> entries;
+    entries.reserve(shard.pieces.size());
+    for (const PlannedPiece& at : shard.pieces) {
+      entries.push_back({&plan.tensors[at.tensor], &plan.piece(at)});
+    }
+    shard.header = encode_shard_header(entries);
+  }
   shard.size = shard.header.size();
   for (const PlannedPiece& at : shard.pieces) {
-    piece_of(at).offset = shard.size;
-    shard.size += piece_of(at).size;
+    plan.piece(at).offset = shard.size;
+    shard.size += plan.piece(at).size;
   }
 }
 
 }  // namespace
 
-ShardPlan plan_shards(const std::vector<Source>& sources, uint64_t shard_size,
-                      uint64_t chunk_size) {
-  ShardPlan plan;
-  plan.chunk_size = chunk_size;
+void check_shard_count(uint64_t count) {
+  if (count > kMaxShards) {
+    throw Error(ErrorKind::kLimit, "the state would need over 200,000 shards; raise shard_size");
+  }
+}
+
+std::vector<PlannedPiece> plan_pieces(ShardPlan& plan, const std::vector<Source>& sources) {
+  std::vector<PlannedPiece> pieces;
+  pieces.reserve(sources.size());
   plan.tensors.reserve(sources.size());
-  uint64_t data_size = 0;
-  uint64_t header_size = 0;
   for (const Source& source : sources) {
-    Tensor& tensor = plan.tensors.emplace_back(cut_into_pieces(source, shard_size, chunk_size));
+    const Tensor& tensor =
+        plan.tensors.emplace_back(cut_into_pieces(source, plan.shard_size, plan.chunk_size));
     uint64_t first_byte = 0;
     for (size_t number = 0; number < tensor.pieces.size(); ++number) {
-      Piece& piece = tensor.pieces[number];
-      data_size += piece.size;
-      header_size += header_size_bound(tensor);
-      if (plan.shards.empty() || data_size > shard_size || header_size > kMaxShardHeaderSize) {
-        plan.shards.emplace_back();
-        check_shard_count(plan.shards.size());
-        data_size = piece.size;
-        header_size = header_size_bound(tensor) + kBlockSize;
-      }
-      piece.shard = plan.shards.size() - 1;
-      plan.shards.back().pieces.push_back({plan.tensors.size() - 1, number, first_byte});
-      first_byte += piece.size;
+      pieces.push_back({plan.tensors.size() - 1, number, first_byte});
+      first_byte += tensor.pieces[number].size;
     }
   }
-  for (PlannedShard& shard : plan.shards) lay_out(shard, plan.tensors);
-  return plan;
+  return pieces;
+}
+
+void plan_shards(ShardPlan& plan, const std::vector<PlannedPiece>& pieces, uint64_t enough) {
+  const size_t first = plan.shards.size();
+  uint64_t data_size = 0;
+  uint64_t header_size = 0;
+  for (const PlannedPiece& at : pieces) {
+    Piece& piece = plan.piece(at);
+    const uint64_t entry_size = header_size_bound(plan.tensors[at.tensor]);
+    if (plan.shards.size() == first || data_size >= enough ||
+        data_size + piece.size > plan.shard_size ||
+        header_size + entry_size > kMaxShardHeaderSize) {
+      plan.shards.emplace_back();
+      check_shard_count(plan.shards.size());
+      data_size = 0;
+      header_size = kBlockSize;
+    }
+    data_size += piece.size;
+    header_size += entry_size;
+    piece.shard = plan.shards.size() - 1;
+    plan.shards.back().pieces.push_back(at);
+  }
+  for (size_t shard = first; shard < plan.shards.size(); ++shard) lay_out(plan.shards[shard], plan);
 }
 
 }  // namespace ckptstore

@@ -15,19 +15,31 @@ struct PlannedPiece {
 };
 
 struct PlannedShard {
-  std::string header;
+  std::string header;                // empty if it is compressed
   std::vector<PlannedPiece> pieces;  // in file order
-  uint64_t size = 0;
+  uint64_t size = 0;                 // before compression
 };
 
-// Where every byte will go. Only the chunks' hashes remain to be filled in.
+// Where every byte will go. The chunks' hashes remain to be filled in, and compression moves the
+// pieces up.
 struct ShardPlan {
+  uint64_t shard_size = 0;
   uint64_t chunk_size = 0;
+  bool compressed = false;
   std::vector<Tensor> tensors;
   std::vector<PlannedShard> shards;
+
+  Piece& piece(const PlannedPiece& at) { return tensors[at.tensor].pieces[at.piece]; }
 };
 
-// A shard holds at most `shard_size` bytes of data; a larger tensor is cut into pieces.
-ShardPlan plan_shards(const std::vector<Source>& sources, uint64_t shard_size, uint64_t chunk_size);
+// Adds a tensor for each source, cut into pieces of at most the shard size, and lists the pieces.
+std::vector<PlannedPiece> plan_pieces(ShardPlan& plan, const std::vector<Source>& sources);
+
+// Adds new shards for these pieces. One that has `enough` bytes of data takes no more.
+void plan_shards(ShardPlan& plan, const std::vector<PlannedPiece>& pieces,
+                 uint64_t enough = ~uint64_t{0});
+
+// Throws kLimit if there are too many.
+void check_shard_count(uint64_t count);
 
 }  // namespace ckptstore

@@ -3,7 +3,8 @@
 // were written, even if another thread is changing the tensor.
 //
 // Writes must cover whole blocks, and chunk boundaries fall anywhere. So each request hands its
-// last, partial block to the next one, which writes it.
+// last, partial block to the next one, which writes it. With the block goes its offset, which in a
+// compressed shard is known only once the requests before it are compressed.
 #include "engine/shard_writer.h"
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include <cstring>
 #include <future>
 
+#include "format/codec.h"
 #include "util/buffer.h"
 #include "util/sizes.h"
 
@@ -25,11 +27,14 @@ struct Segment {
   uint64_t size;
 };
 
-using Carry = std::vector<std::byte>;
+struct Carry {
+  uint64_t offset = 0;
+  std::vector<std::byte> bytes;
+};
 
 struct Request {
   size_t shard = 0;
-  uint64_t offset = 0;
+  uint64_t offset = 0;  // both as they would be without compression
   uint64_t size = 0;
   std::vector<Segment> segments;
   std::promise<Carry> carry_out;
@@ -39,6 +44,12 @@ struct Request {
 struct OpenShard {
   std::unique_ptr<WritableFile> file;
   std::atomic<size_t> requests_left{0};
+};
+
+// What one worker keeps between requests.
+struct Scratch {
+  Buffer buffer;
+  ChunkEncoder encoder;
 };
 
 class ShardWriter {
@@ -54,23 +65,27 @@ class ShardWriter {
     for (size_t shard = 0; shard < shards_.size(); ++shard) {
       start_request(shard, 0);
       add_segments(nullptr, plan.shards[shard].header.size());
-      for (const PlannedPiece& at : plan.shards[shard].pieces) add_segments(&at, piece_of(at).size);
+      for (const PlannedPiece& at : plan.shards[shard].pieces) {
+        Piece& piece = plan.piece(at);
+        add_segments(&at, piece.size);
+        if (plan.compressed) piece.encoded.resize(piece.chunks.size());
+      }
     }
   }
 
   void run(const Workers& workers) {
     uint64_t total = 0;
     for (const PlannedShard& shard : plan_.shards) total += shard.size;
-    std::vector<Buffer> buffers(workers.threads);
+    std::vector<Scratch> scratch(workers.threads);
     run_jobs(requests_.size(), total, workers, [&](size_t job, size_t worker) {
-      write(requests_[job], buffers[worker], std::min(total + 2 * kBlockSize, kRequestSize));
+      write(requests_[job], scratch[worker], std::min(total + 2 * kBlockSize, kRequestSize));
       return requests_[job].size;
     });
+    if (!plan_.compressed) return;
+    for (PlannedShard& shard : plan_.shards) record_offsets(shard);
   }
 
  private:
-  Piece& piece_of(const PlannedPiece& at) { return plan_.tensors[at.tensor].pieces[at.piece]; }
-
   void start_request(size_t shard, uint64_t offset) {
     Request request;
     request.shard = shard;
@@ -109,7 +124,7 @@ class ShardWriter {
     for (uint64_t done = 0; done < segment.size; done += plan_.chunk_size) {
       const uint64_t size = std::min(plan_.chunk_size, segment.size - done);
       if (by_chunk) std::memcpy(to + done, source.view.data + first + done, size);
-      piece_of(*segment.piece).chunks[(segment.first + done) / plan_.chunk_size] =
+      plan_.piece(*segment.piece).chunks[(segment.first + done) / plan_.chunk_size] =
           hash_bytes(to + done, size);
     }
   }
@@ -125,27 +140,74 @@ class ShardWriter {
     }
   }
 
-  void write(Request& request, Buffer& buffer, uint64_t buffer_size) {
-    OpenShard& shard = shards_[request.shard];
-    const uint64_t shard_size = plan_.shards[request.shard].size;
-    const uint64_t start = round_down(request.offset, kBlockSize);
-    const uint64_t filled = request.offset + request.size - start;
-    const uint64_t ready = start + filled == shard_size ? filled : round_down(filled, kBlockSize);
-    try {
-      if (buffer.data() == nullptr) buffer = Buffer(buffer_size);
-      fill(request, buffer.data() + (request.offset - start));
-      if (request.carry_in.valid()) {
-        const Carry carry = request.carry_in.get();
-        std::copy(carry.begin(), carry.end(), buffer.data());
-      } else {
-        shard.file = storage_.create(paths_[request.shard], {durable_, shard_size});
+  // Packs the filled request's chunks towards the start of its bytes, and returns their new size.
+  uint64_t compress(const Request& request, std::byte* bytes, ChunkEncoder& encoder) {
+    const std::byte* from = bytes;
+    std::byte* to = bytes;
+    for (const Segment& segment : request.segments) {
+      Piece& piece = plan_.piece(*segment.piece);
+      const uint64_t item_size = plan_.tensors[segment.piece->tensor].dtype.item_size;
+      for (uint64_t done = 0; done < segment.size; done += plan_.chunk_size) {
+        const uint64_t number = (segment.first + done) / plan_.chunk_size;
+        const uint64_t size = std::min(plan_.chunk_size, segment.size - done);
+        StoredChunk& stored = piece.encoded[number];
+        if (const auto frames = encoder.encode(from, size, item_size)) {
+          stored = {0, frames->size(), hash_bytes(*frames)};
+          std::memcpy(to, frames->data(), stored.size);
+        } else {
+          stored = {0, size, piece.chunks[number]};
+          std::memmove(to, from, size);
+        }
+        from += size;
+        to += stored.size;
       }
-      request.carry_out.set_value(Carry(buffer.data() + ready, buffer.data() + filled));
+    }
+    return to - bytes;
+  }
+
+  void record_offsets(PlannedShard& shard) {
+    shard.size = 0;
+    for (const PlannedPiece& at : shard.pieces) {
+      Piece& piece = plan_.piece(at);
+      piece.offset = shard.size;
+      for (StoredChunk& chunk : piece.encoded) {
+        chunk.offset = shard.size - piece.offset;
+        shard.size += chunk.size;
+      }
+      if (piece.stored_size() == piece.size) piece.encoded.clear();
+    }
+  }
+
+  void write(Request& request, Scratch& scratch, uint64_t buffer_size) {
+    OpenShard& shard = shards_[request.shard];
+    const uint64_t planned_size = plan_.shards[request.shard].size;
+    const bool is_last = request.offset + request.size == planned_size;
+    Carry carry;
+    uint64_t ready = 0;
+    try {
+      if (scratch.buffer.data() == nullptr) scratch.buffer = Buffer(buffer_size);
+      std::byte* buffer = scratch.buffer.data();
+      std::byte* bytes = buffer + request.offset % kBlockSize;
+      fill(request, bytes);
+      const uint64_t size =
+          plan_.compressed ? compress(request, bytes, scratch.encoder) : request.size;
+      if (request.carry_in.valid()) {
+        carry = request.carry_in.get();
+      } else {
+        shard.file =
+            storage_.create(paths_[request.shard], {durable_, planned_size, plan_.compressed});
+      }
+      std::byte* after_carry = buffer + carry.bytes.size();
+      if (after_carry != bytes) std::memmove(after_carry, bytes, size);
+      std::copy(carry.bytes.begin(), carry.bytes.end(), buffer);
+      const uint64_t filled = carry.bytes.size() + size;
+      ready = is_last ? filled : round_down(filled, kBlockSize);
+      request.carry_out.set_value({carry.offset + ready, {buffer + ready, buffer + filled}});
     } catch (...) {
       request.carry_out.set_exception(std::current_exception());
       throw;
     }
-    shard.file->write(start, ready, buffer.data());
+    if (ready > 0) shard.file->write(carry.offset, ready, scratch.buffer.data());
     if (--shard.requests_left == 0) shard.file->finish();
   }
 

@@ -1,15 +1,22 @@
 #pragma once
 
+#include <cerrno>
 #include <memory>
 #include <string>
 
 #include "format/table.h"
 #include "storage/storage.h"
+#include "util/error.h"
 
 namespace ckptstore {
 
 // How many shards stay open. Each takes up to two descriptors, and macOS allows a process 256.
 constexpr size_t kMaxHeldShards = 64;
+
+// Lacking permission, or losing a race with a prune, says nothing about the data.
+inline bool is_damage(const Error& error) {
+  return error.kind() == ErrorKind::kCorrupt || error.os_error() == EIO;
+}
 
 // Tensors that lie in numbered files, as the reader needs them. Thread-safe.
 class TensorFiles {
@@ -24,6 +31,8 @@ class TensorFiles {
   virtual std::string shard_path(uint64_t shard) const = 0;
   // A shard that is missing is kCorrupt, with a cause that does not name it.
   virtual std::shared_ptr<const ReadableFile> open_shard(uint64_t shard) const = 0;
+  // Leaves word, where it can, so that no later save reuses the shard.
+  virtual void note_damage(uint64_t /*shard*/) const {}
 };
 
 }  // namespace ckptstore

@@ -1,6 +1,5 @@
 #include "engine/verify.h"
 
-#include <cerrno>
 #include <map>
 #include <mutex>
 
@@ -9,9 +8,8 @@
 namespace ckptstore {
 namespace {
 
-// Lacking permission, or losing a race with a prune, says nothing about the data.
 void rethrow_unless_damage(const Error& error) {
-  if (error.kind() != ErrorKind::kCorrupt && error.os_error() != EIO) throw error;
+  if (!is_damage(error)) throw error;
 }
 
 void check_size_and_header(const ReadableFile& file, const Shard& shard) {
@@ -39,6 +37,7 @@ std::vector<Damage> verify(const Checkpoint& checkpoint, const Workers& workers)
       check_size_and_header(*checkpoint.open_shard(shard), manifest.shards[shard]);
     } catch (const Error& error) {
       rethrow_unless_damage(error);
+      checkpoint.note_damage(shard);
       found.push_back({checkpoint.shard_path(shard), std::nullopt, error.what()});
     }
   }
@@ -61,6 +60,7 @@ std::vector<Damage> verify(const Checkpoint& checkpoint, const Workers& workers)
     if (damaged == causes.end()) continue;
     for (const auto& [shard, cause] : damaged->second) {
       found.push_back({checkpoint.shard_path(shard), tensors[row].name, cause});
+      if (tensors[row].tied_to) break;  // the stored name lists the other shards
     }
   }
   return found;

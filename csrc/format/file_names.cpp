@@ -13,6 +13,9 @@ constexpr std::string_view kPrefix = "ckpt-";
 constexpr std::string_view kStagedSuffix = ".staged";
 constexpr std::string_view kIndexSuffix = ".index";
 constexpr std::string_view kShardSuffix = ".safetensors";
+constexpr std::string_view kCompressedShardSuffix = ".zplanes";
+constexpr std::string_view kDamageSuffix = ".damaged";
+constexpr std::string_view kStepPrefix = "step_";
 constexpr std::string_view kPartSuffix = ".part";
 constexpr std::string_view kFailureSuffix = ".failed";
 constexpr std::string_view kMarkSuffix = ".ckpt-mark";
@@ -40,6 +43,10 @@ bool skip_dashed_number(std::string_view& text) {
   return true;
 }
 
+bool has_suffix(std::string_view file_name, std::string_view suffix) {
+  return attempt_of(file_name) && file_name.substr(file_name.rfind('.')) == suffix;
+}
+
 }  // namespace
 
 std::string new_attempt_id(std::string_view host) {
@@ -59,8 +66,13 @@ std::string staged_manifest_name(std::string_view attempt) {
 
 std::string index_name(std::string_view attempt) { return name_of(attempt, kIndexSuffix); }
 
-std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number) {
-  return name_of(attempt, (dashed(rank) + dashed(number)).append(kShardSuffix));
+std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number, bool compressed) {
+  const std::string_view suffix = compressed ? kCompressedShardSuffix : kShardSuffix;
+  return name_of(attempt, (dashed(rank) + dashed(number)).append(suffix));
+}
+
+bool is_compressed_shard(std::string_view file_name) {
+  return has_suffix(file_name, kCompressedShardSuffix);
 }
 
 std::string part_name(std::string_view attempt, uint64_t rank) {
@@ -71,9 +83,7 @@ std::string failure_name(std::string_view attempt, uint64_t rank) {
   return name_of(attempt, dashed(rank).append(kFailureSuffix));
 }
 
-bool is_failure_name(std::string_view file_name) {
-  return attempt_of(file_name) && file_name.substr(file_name.rfind('.')) == kFailureSuffix;
-}
+bool is_failure_name(std::string_view file_name) { return has_suffix(file_name, kFailureSuffix); }
 
 std::optional<std::string> attempt_of(std::string_view file_name) {
   if (file_name.substr(0, kPrefix.size()) != kPrefix) return std::nullopt;
@@ -84,7 +94,8 @@ std::optional<std::string> attempt_of(std::string_view file_name) {
   if (rest == kStagedSuffix || rest == kIndexSuffix) return attempt;
   const bool has_rank = skip_dashed_number(rest);
   if (has_rank && (rest == kPartSuffix || rest == kFailureSuffix)) return attempt;
-  if (has_rank && skip_dashed_number(rest) && rest == kShardSuffix) return attempt;
+  const bool has_number = has_rank && skip_dashed_number(rest);
+  if (has_number && (rest == kShardSuffix || rest == kCompressedShardSuffix)) return attempt;
   return std::nullopt;
 }
 
@@ -103,6 +114,12 @@ std::optional<std::string> mark_of(std::string_view file_name) {
   const std::string_view mark = file_name.substr(0, file_name.size() - kMarkSuffix.size());
   if (mark_name(mark) != file_name) return std::nullopt;
   return std::string(mark);
+}
+
+std::optional<std::string> damage_note_path(std::string_view directory, std::string_view origin) {
+  const std::string_view name = directory.substr(directory.rfind('/') + 1);
+  if (name.substr(0, kStepPrefix.size()) != kStepPrefix) return std::nullopt;
+  return join_path(parent_path(directory), origin).append(kDamageSuffix);
 }
 
 std::string join_path(std::string_view directory, std::string_view name) {

@@ -16,7 +16,9 @@ bool began_on_host(std::string_view attempt, std::string_view host);
 
 std::string staged_manifest_name(std::string_view attempt);
 std::string index_name(std::string_view attempt);
-std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number);
+std::string shard_name(std::string_view attempt, uint64_t rank, uint64_t number,
+                       bool compressed = false);
+bool is_compressed_shard(std::string_view file_name);
 // In a save by several processes: a rank's part manifest, and the note that a rank is to blame.
 std::string part_name(std::string_view attempt, uint64_t rank);
 std::string failure_name(std::string_view attempt, uint64_t rank);
@@ -30,6 +32,10 @@ std::optional<uint64_t> rank_of(std::string_view file_name);
 // A mark is an empty file that says something of a checkpoint, such as that it is pinned.
 std::string mark_name(std::string_view mark);
 std::optional<std::string> mark_of(std::string_view file_name);
+
+// The empty file, beside the steps of a store, which says that a shard that they share is damaged.
+// Nothing if the directory is not a step.
+std::optional<std::string> damage_note_path(std::string_view directory, std::string_view origin);
 
 std::string join_path(std::string_view directory, std::string_view name);
 // Empty for the root.

@@ -5,10 +5,12 @@
 
 namespace ckptstore {
 
-constexpr uint64_t kFormatVersion = 1;
+// The newest that is read. A checkpoint is written in the oldest that can hold it.
+constexpr uint64_t kFormatVersion = 2;
 
 constexpr uint64_t kMaxManifestSize = 64 * kMiB;
 constexpr uint64_t kMaxSectionSize = 2 * kGiB;
+constexpr uint64_t kMaxSections = 64;
 constexpr uint64_t kMaxShards = 200'000;
 constexpr uint64_t kMaxShardHeaderSize = 100'000'000;  // the limit of safetensors
 constexpr uint64_t kMaxNameSize = 64 * kKiB;
@@ -16,6 +18,8 @@ constexpr uint64_t kMaxDTypes = 65'536;
 constexpr uint64_t kMaxRank = 32;
 constexpr uint64_t kMaxTensorSize = uint64_t{1} << 56;
 constexpr uint64_t kMaxChunkSize = 2 * kMiB;
+// Of a compressed chunk, so that a small file cannot make a reader fill any amount of memory.
+constexpr uint64_t kMaxExpansion = 256;
 
 // Small enough to stay in a core's cache between being copied and being hashed.
 constexpr uint64_t kChunkSize = 256 * kKiB;

@@ -1,5 +1,6 @@
 #include "format/manifest.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <set>
@@ -62,6 +63,7 @@ std::string parse_file_name(yyjson_val* file, const std::string& attempt) {
 }
 
 std::vector<Section> parse_sections(yyjson_val* array, uint64_t index_size) {
+  if (yyjson_arr_size(array) > kMaxSections) throw_corrupt("it lists too many sections");
   std::vector<Section> sections;
   uint64_t end = 0;
   yyjson_arr_iter items = yyjson_arr_iter_with(array);
@@ -74,22 +76,33 @@ std::vector<Section> parse_sections(yyjson_val* array, uint64_t index_size) {
   return sections;
 }
 
+Shard parse_shard(yyjson_val* item, const std::string& attempt) {
+  const uint64_t size = json_number(item, "size", kMaxTensorSize);
+  Shard shard{parse_file_name(item, attempt), size,
+              json_number(item, "header_size", std::min(size, kMaxShardHeaderSize)),
+              json_text(item, "header_xxh3")};
+  if (yyjson_obj_get(item, "origin") != nullptr) {
+    shard.origin = json_text(item, "origin");
+    if (!attempt_of(*shard.origin)) throw_corrupt("the origin of a shard is not a shard's name");
+    shard.recheck_from = json_number(item, "recheck_from", size);
+  }
+  return shard;
+}
+
 std::vector<Shard> parse_shards(yyjson_val* array, const std::string& attempt) {
   if (yyjson_arr_size(array) > kMaxShards) throw_corrupt("it lists too many shards");
   std::vector<Shard> shards;
   std::set<std::string> names;
   yyjson_arr_iter items = yyjson_arr_iter_with(array);
   while (yyjson_val* item = yyjson_arr_iter_next(&items)) {
-    const uint64_t size = json_number(item, "size", kMaxTensorSize);
-    shards.push_back({parse_file_name(item, attempt), size,
-                      json_number(item, "header_size", std::min(size, kMaxShardHeaderSize)),
-                      json_text(item, "header_xxh3")});
+    shards.push_back(parse_shard(item, attempt));
     if (!names.insert(shards.back().name).second) throw_corrupt("it lists a shard twice");
   }
   return shards;
 }
 
-void check_envelope(std::string_view text, yyjson_val* root) {
+// Returns the version.
+uint64_t check_envelope(std::string_view text, yyjson_val* root) {
   const uint64_t version = yyjson_get_uint(yyjson_obj_get(root, "version"));
   const std::string newer = "format version " + std::to_string(version) +
                             ", and this release reads up to " + std::to_string(kFormatVersion);
@@ -101,6 +114,21 @@ void check_envelope(std::string_view text, yyjson_val* root) {
   if (version == 0 || json_text(root, "format") != "ckptstore") {
     throw_corrupt("it has no format version");
   }
+  return version;
+}
+
+uint64_t version_needed(const Manifest& manifest) {
+  const bool compressed =
+      std::any_of(manifest.shards.begin(), manifest.shards.end(),
+                  [](const Shard& shard) { return is_compressed_shard(shard.name); });
+  return std::max<uint64_t>(manifest.version, compressed ? 2 : 1);
+}
+
+yyjson_mut_val* describe(const JsonBuilder& json, const std::string& name, uint64_t size) {
+  auto* item = json.object();
+  json.put(item, "name", json.text(name));
+  json.put(item, "size", json.number(size));
+  return item;
 }
 
 }  // namespace
@@ -108,6 +136,14 @@ void check_envelope(std::string_view text, yyjson_val* root) {
 uint64_t Manifest::stored_bytes() const {
   uint64_t total = index_size;
   for (const Shard& shard : shards) total += shard.size;
+  return total;
+}
+
+uint64_t Manifest::reused_bytes() const {
+  uint64_t total = 0;
+  for (const Shard& shard : shards) {
+    if (shard.origin && shard.origin != shard.name) total += shard.size;
+  }
   return total;
 }
 
@@ -122,7 +158,7 @@ std::string encode_manifest(const Manifest& manifest) {
   const JsonBuilder json;
   auto* root = json.root();
   json.put(root, "format", json.text("ckptstore"));
-  json.put(root, "version", json.number(kFormatVersion));
+  json.put(root, "version", json.number(version_needed(manifest)));
   json.put(root, "attempt", json.text(manifest.attempt));
   json.put(root, "time", yyjson_mut_real(json.doc(), manifest.time));
   json.put(root, "step", manifest.step ? json.number(*manifest.step) : yyjson_mut_null(json.doc()));
@@ -137,23 +173,21 @@ std::string encode_manifest(const Manifest& manifest) {
   }
   json.put(root, "tensors", json.number(manifest.tensor_count));
 
-  auto* index = json.put(root, "index", json.object());
-  json.put(index, "name", json.text(manifest.index_name));
-  json.put(index, "size", json.number(manifest.index_size));
+  auto* index = json.put(root, "index", describe(json, manifest.index_name, manifest.index_size));
   auto* sections = json.put(index, "sections", json.array());
   for (const Section& section : manifest.sections) {
-    auto* item = json.append(sections, json.object());
-    json.put(item, "name", json.text(section.name));
-    json.put(item, "size", json.number(section.size));
+    auto* item = json.append(sections, describe(json, section.name, section.size));
     json.put(item, "xxh3", json.text(section.xxh3));
   }
   auto* shards = json.put(root, "shards", json.array());
   for (const Shard& shard : manifest.shards) {
-    auto* item = json.append(shards, json.object());
-    json.put(item, "name", json.text(shard.name));
-    json.put(item, "size", json.number(shard.size));
+    auto* item = json.append(shards, describe(json, shard.name, shard.size));
     json.put(item, "header_size", json.number(shard.header_size));
     json.put(item, "header_xxh3", json.text(shard.header_xxh3));
+    if (shard.origin) {
+      json.put(item, "origin", json.text(*shard.origin));
+      json.put(item, "recheck_from", json.number(shard.recheck_from));
+    }
   }
 
   std::string body = json.finish();
@@ -169,9 +203,9 @@ Manifest parse_manifest(std::string_view text) {
   const JsonDocument document = parse_json(text);
   if (!document) throw_corrupt(text.empty() ? "it is empty" : "it is not valid JSON");
   yyjson_val* root = yyjson_doc_get_root(document.get());
-  check_envelope(text, root);
 
   Manifest manifest;
+  manifest.version = check_envelope(text, root);
   manifest.attempt = json_text(root, "attempt");
   manifest.time = yyjson_get_num(json_member(root, "time", yyjson_is_num));
   if (!yyjson_is_null(yyjson_obj_get(root, "step"))) {

@@ -24,6 +24,10 @@ struct Shard {
   uint64_t size = 0;
   uint64_t header_size = 0;
   std::string header_xxh3;
+  // For a shard that steps may share: the name under which it was first written, and the offset at
+  // which the next save to reuse it goes on checking it.
+  std::optional<std::string> origin = std::nullopt;
+  uint64_t recheck_from = 0;
 };
 
 using Metrics = std::vector<std::pair<std::string, double>>;
@@ -32,6 +36,7 @@ using Metrics = std::vector<std::pair<std::string, double>>;
 using Ranking = std::pair<std::string, std::string>;
 
 struct Manifest {
+  uint64_t version = 1;  // encoding raises it if the shards need that
   std::string attempt;
   double time = 0;  // seconds since 1970
   std::optional<uint64_t> step;
@@ -45,6 +50,8 @@ struct Manifest {
 
   // The size of the index and the shards together.
   uint64_t stored_bytes() const;
+  // How many of those are in shards that an earlier save wrote.
+  uint64_t reused_bytes() const;
   // Null if there is none.
   const Section* section(std::string_view name) const;
 };

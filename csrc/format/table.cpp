@@ -16,6 +16,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
               "tensors are stored as they lie in memory");
 
 constexpr uint64_t kRawCodec = 0;
+constexpr uint64_t kPlanesCodec = 1;
 using RecordOffset = uint32_t;
 
 void put_number(std::string& out, uint64_t value) {
@@ -32,14 +33,20 @@ void put_text(std::string& out, std::string_view text) {
   out += text;
 }
 
+void put_digest(std::string& out, const Digest& digest) {
+  out.append(reinterpret_cast<const char*>(digest.data()), digest.size());
+}
+
 void put_piece(std::string& out, const Piece& piece) {
   put_numbers(out, piece.box.start);
   put_numbers(out, piece.box.extent);
   put_number(out, piece.shard);
   put_number(out, piece.offset);
-  put_number(out, kRawCodec);
-  for (const Digest& digest : piece.chunks) {
-    out.append(reinterpret_cast<const char*>(digest.data()), digest.size());
+  put_number(out, piece.encoded.empty() ? kRawCodec : kPlanesCodec);
+  for (const Digest& digest : piece.chunks) put_digest(out, digest);
+  for (const StoredChunk& chunk : piece.encoded) {
+    put_number(out, chunk.size);
+    put_digest(out, chunk.checksum);
   }
 }
 
@@ -48,7 +55,7 @@ using ByteRange = std::array<uint64_t, 3>;
 
 void add_ranges(const Tensor& tensor, std::vector<ByteRange>& ranges) {
   for (const Piece& piece : tensor.pieces) {
-    if (piece.size > 0) ranges.push_back({piece.shard, piece.offset, piece.size});
+    if (piece.size > 0) ranges.push_back({piece.shard, piece.offset, piece.stored_size()});
   }
 }
 
@@ -75,6 +82,12 @@ void check_pieces(const Tensor& tensor, Coverage coverage) {
 }
 
 }  // namespace
+
+StoredChunk Piece::stored_chunk(uint64_t number, uint64_t chunk_size) const {
+  if (!encoded.empty()) return encoded[number];
+  const uint64_t first = number * chunk_size;
+  return {first, std::min(chunk_size, size - first), chunks.empty() ? Digest{} : chunks[number]};
+}
 
 bool is_covered(const Tensor& tensor) {
   if (tensor.pieces.size() == 1 && tensor.pieces[0].box.extent == tensor.shape) return true;
@@ -217,17 +230,35 @@ Piece Table::parse_piece(Cursor& cursor, const Tensor& tensor) const {
   piece.shard = cursor.position(shards_.size(), "a shard number");
   const Shard& shard = shards_[piece.shard];
   piece.offset = cursor.number(shard.size, "an offset");
-  if (piece.offset < shard.header_size || piece.size > shard.size - piece.offset) {
-    throw_corrupt("a piece of tensor '" + tensor.name + "' lies outside its shard");
-  }
-  if (cursor.number(kMaxTensorSize, "a codec") != kRawCodec) {
+  const uint64_t codec = cursor.number(kMaxTensorSize, "a codec");
+  if (codec > kPlanesCodec) {
     throw Error(ErrorKind::kNewerFormat, "tensor '" + tensor.name + "' uses an unknown codec");
   }
   const uint64_t chunk_count = divide_up(piece.size, chunk_size_);
   const std::string_view digests = cursor.take(chunk_count * sizeof(Digest));
   piece.chunks.resize(chunk_count);
   if (chunk_count > 0) std::memcpy(piece.chunks.data(), digests.data(), digests.size());
+  if (codec == kPlanesCodec) parse_encoded_chunks(cursor, piece);
+  if (piece.offset < shard.header_size || piece.stored_size() > shard.size - piece.offset) {
+    throw_corrupt("a piece of tensor '" + tensor.name + "' lies outside its shard");
+  }
   return piece;
+}
+
+void Table::parse_encoded_chunks(Cursor& cursor, Piece& piece) const {
+  piece.encoded.reserve(piece.chunks.size());
+  uint64_t offset = 0;
+  for (uint64_t first = 0; first < piece.size; first += chunk_size_) {
+    const uint64_t data_size = std::min(chunk_size_, piece.size - first);
+    StoredChunk& chunk = piece.encoded.emplace_back();
+    chunk.offset = offset;
+    chunk.size = cursor.number(data_size, "the size of a compressed chunk");
+    if (chunk.size * kMaxExpansion < data_size) {
+      throw_corrupt("a compressed chunk claims to expand over 256 times");
+    }
+    std::memcpy(chunk.checksum.data(), cursor.take(sizeof(Digest)).data(), sizeof(Digest));
+    offset += chunk.size;
+  }
 }
 
 Tensor Table::tensor(uint64_t row) const {

@@ -13,12 +13,26 @@
 
 namespace ckptstore {
 
+// A chunk as it lies in its shard. It is compressed if it is shorter than the data that it holds.
+struct StoredChunk {
+  uint64_t offset = 0;  // from the start of its piece
+  uint64_t size = 0;
+  Digest checksum{};
+};
+
 struct Piece {
   Box box;
   uint64_t shard = 0;
-  uint64_t offset = 0;  // from the start of the shard file
-  uint64_t size = 0;
-  std::vector<Digest> chunks;
+  uint64_t offset = 0;                    // from the start of the shard file
+  uint64_t size = 0;                      // of its data
+  std::vector<Digest> chunks;             // of its data
+  std::vector<StoredChunk> encoded = {};  // one for each chunk; empty if the piece lies as it is
+
+  uint64_t stored_size() const {
+    return encoded.empty() ? size : encoded.back().offset + encoded.back().size;
+  }
+  // The checksum is zero if the piece has none.
+  StoredChunk stored_chunk(uint64_t number, uint64_t chunk_size) const;
 };
 
 struct Tensor {
@@ -63,6 +77,7 @@ class Table {
   class Cursor;
   Cursor record(uint64_t row) const;
   Piece parse_piece(Cursor& cursor, const Tensor& tensor) const;
+  void parse_encoded_chunks(Cursor& cursor, Piece& piece) const;
 
   const std::vector<Shard>& shards_;
   Coverage coverage_;

@@ -88,6 +88,7 @@ py::dict to_dict(const Manifest& manifest) {
   fields["tensors"] = manifest.tensor_count;
   fields["shards"] = manifest.shards.size();
   fields["stored_bytes"] = manifest.stored_bytes();
+  fields["reused_bytes"] = manifest.reused_bytes();
   return fields;
 }
 

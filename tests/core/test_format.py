@@ -60,7 +60,7 @@ def test_a_newer_version_is_neither_read_nor_overwritten_nor_skipped(tmp_path):
     store.save(1, 1)
     store.save(2, 2)
     path = tmp_path / "step_00000002"
-    reseal(path, lambda manifest: manifest.update(version=2))
+    reseal(path, lambda manifest: manifest.update(version=3))
     before = contents_of(path)
     for call in (
         lambda: ckptstore.load(path),
@@ -69,7 +69,7 @@ def test_a_newer_version_is_neither_read_nor_overwritten_nor_skipped(tmp_path):
         lambda: store.save(2, 3),
         lambda: store.restore(0),
     ):
-        with pytest.raises(ckptstore.FormatVersionError, match=r"version 2.*Upgrade"):
+        with pytest.raises(ckptstore.FormatVersionError, match=r"version 3.*Upgrade"):
             call()
     ckptstore.Store(tmp_path, keep_last=1).save(3, 3)
     assert contents_of(path) == before

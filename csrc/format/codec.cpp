@@ -1,0 +1,144 @@
+#include "format/codec.h"
+
+#define ZSTD_STATIC_LINKING_ONLY  // for ZSTD_c_literalCompressionMode
+#include <zstd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <numeric>
+
+#include "format/limits.h"
+#include "util/error.h"
+
+namespace ckptstore {
+namespace {
+
+constexpr uint64_t kMaxPlanes = 8;
+// Below this, the frames' headers and tables eat the gain.
+constexpr uint64_t kMinCompressedChunk = kKiB;
+// A smaller gain than one part in this many does not repay decoding.
+constexpr uint64_t kLeastGain = 32;
+constexpr uint64_t kSamples = 512;
+// Weights have no repeats worth looking for. At this level zstd looks only for long runs, and so
+// is a Huffman coder with a standard format.
+constexpr int kLevel = -1000;
+
+uint64_t plane_count(uint64_t size, uint64_t item_size) {
+  return std::gcd(std::gcd(size, item_size), kMaxPlanes);
+}
+
+// With a constant number of planes, compilers turn these loops into vector shuffles.
+template <uint64_t kPlanes>
+void split(const std::byte* __restrict chunk, std::byte* __restrict planes, uint64_t length) {
+  for (uint64_t i = 0; i < length; ++i) {
+    for (uint64_t plane = 0; plane < kPlanes; ++plane) {
+      planes[plane * length + i] = chunk[i * kPlanes + plane];
+    }
+  }
+}
+
+template <uint64_t kPlanes>
+void join(const std::byte* __restrict planes, std::byte* __restrict chunk, uint64_t length) {
+  for (uint64_t i = 0; i < length; ++i) {
+    for (uint64_t plane = 0; plane < kPlanes; ++plane) {
+      chunk[i * kPlanes + plane] = planes[plane * length + i];
+    }
+  }
+}
+
+// By the logarithm of the number of planes.
+constexpr std::array kSplit{&split<1>, &split<2>, &split<4>, &split<8>};
+constexpr std::array kJoin{&join<1>, &join<2>, &join<4>, &join<8>};
+
+// Whether two bytes of a sample are equal twice as often as in noise.
+bool is_skewed(const std::byte* first, uint64_t length, uint64_t stride) {
+  const uint64_t step = (length / kSamples) | 1U;  // odd, so as not to follow one column
+  std::array<uint16_t, 256> seen{};
+  uint64_t samples = 0;
+  uint64_t equal_pairs = 0;
+  for (uint64_t i = 0; i < length; i += step, ++samples) {
+    equal_pairs += seen[static_cast<uint8_t>(first[i * stride])]++;
+  }
+  return equal_pairs * seen.size() > samples * (samples - 1);
+}
+
+size_t checked(size_t result) {
+  if (ZSTD_isError(result) != 0) {
+    throw std::runtime_error(std::string("zstd failed: ") + ZSTD_getErrorName(result));
+  }
+  return result;
+}
+
+template <class Context>
+std::shared_ptr<Context> owned(Context* context, size_t (*release)(Context*)) {
+  if (context == nullptr) throw std::bad_alloc();
+  return {context, release};
+}
+
+template <class Byte>
+Byte* at_least(std::vector<Byte>& memory, uint64_t size) {
+  if (memory.size() < size) memory.resize(size);
+  return memory.data();
+}
+
+}  // namespace
+
+std::optional<std::string_view> ChunkEncoder::encode(const std::byte* chunk, uint64_t size,
+                                                     uint64_t item_size) {
+  if (size < kMinCompressedChunk) return std::nullopt;
+  const uint64_t planes = plane_count(size, item_size);
+  const uint64_t length = size / planes;
+  std::array<bool, kMaxPlanes> skewed{};
+  for (uint64_t plane = 0; plane < planes; ++plane) {
+    skewed[plane] = is_skewed(chunk + plane, length, planes);
+  }
+  if (skewed == decltype(skewed){}) return std::nullopt;
+
+  kSplit[__builtin_ctzll(planes)](chunk, at_least(planes_, size), length);
+  at_least(frames_, planes * ZSTD_compressBound(length));
+  uint64_t stored = 0;
+  for (uint64_t plane = 0; plane < planes; ++plane) {
+    stored += put_frame(planes_.data() + plane * length, length, skewed[plane], stored);
+  }
+  if (stored > size - size / kLeastGain) return std::nullopt;
+  return std::string_view(frames_.data(), pad(stored, divide_up(size, kMaxExpansion)));
+}
+
+uint64_t ChunkEncoder::put_frame(const std::byte* plane, uint64_t size, bool entropy_coded,
+                                 uint64_t at) {
+  if (!context_) {
+    context_ = owned(ZSTD_createCCtx(), &ZSTD_freeCCtx);
+    checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_compressionLevel, kLevel));
+    checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_hashLog, ZSTD_HASHLOG_MIN));
+  }
+  checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_literalCompressionMode,
+                                 entropy_coded ? ZSTD_ps_enable : ZSTD_ps_disable));
+  return checked(
+      ZSTD_compress2(context_.get(), frames_.data() + at, frames_.size() - at, plane, size));
+}
+
+// Adds a frame that decoders skip.
+uint64_t ChunkEncoder::pad(uint64_t size, uint64_t least) {
+  if (size >= least) return size;
+  const auto filling = static_cast<uint32_t>(least - size);
+  const std::array<uint32_t, 2> header{ZSTD_MAGIC_SKIPPABLE_START, filling};
+  std::memcpy(frames_.data() + size, header.data(), sizeof header);
+  std::memset(frames_.data() + size + sizeof header, 0, filling);
+  return least + sizeof header;
+}
+
+void ChunkDecoder::decode(std::string_view frames, std::byte* chunk, uint64_t size,
+                          uint64_t item_size) {
+  if (!context_) context_ = owned(ZSTD_createDCtx(), &ZSTD_freeDCtx);
+  // In one call, zstd allocates nothing by a frame's claims, and stops at the end of the output.
+  const size_t decoded = ZSTD_decompressDCtx(context_.get(), at_least(planes_, size), size,
+                                             frames.data(), frames.size());
+  if (decoded != size) {
+    throw_corrupt("a compressed chunk does not hold its " + std::to_string(size) + " bytes");
+  }
+  const uint64_t planes = plane_count(size, item_size);
+  kJoin[__builtin_ctzll(planes)](planes_.data(), chunk, size / planes);
+}
+
+}  // namespace ckptstore
