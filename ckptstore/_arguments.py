@@ -10,7 +10,11 @@ from typing import Any, Union
 PathLike = Union[str, bytes, "os.PathLike[Any]"]
 
 _MAX_THREADS = 256
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+::)*[A-Za-z][A-Za-z0-9+._-]+://")
+
+
+def is_url(path: PathLike) -> bool:
+    return _URL.match(os.fsdecode(path)) is not None
 
 
 def resolve_path(path: PathLike, keep_last_link: bool = False) -> str:
@@ -21,8 +25,11 @@ def resolve_path(path: PathLike, keep_last_link: bool = False) -> str:
     text = os.fsdecode(path)
     if not text:
         raise ValueError("the path is empty")
-    if _URL.match(text):
-        raise ValueError(f"{text!r} is a URL; ckptstore takes paths on a mounted file system")
+    if text.startswith("file://"):
+        text = re.sub("^file://(localhost(?=/))?", "", text)
+    elif is_url(text):
+        scheme = text.partition("://")[0]  # the rest may hold a password
+        raise ValueError(f"{scheme}://... is a URL, and this takes a path on a mounted file system")
     text = os.path.expanduser(text)
     if keep_last_link and os.path.isfile(text):
         return os.path.join(os.path.realpath(os.path.dirname(text)), os.path.basename(text))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _dtypes
-from ._arguments import PathLike
 from ._frameworks.base import TensorInfo
+from ._location import Where
 from ._memory import NDArray, block_shape, blocks_of_size, element_count
 from ._progress import Progress
 from ._reader import BLOCK_SIZE, Reader, size_of
@@ -97,7 +97,7 @@ def _are_equal(a: Any, b: Any) -> bool:
     return type(a) is type(b) and bool(a == b or both_nan)
 
 
-def compare(first_path: PathLike, second_path: PathLike) -> Comparison:
+def compare(first_path: Where, second_path: Where) -> Comparison:
     with open_reader(first_path) as first, open_reader(second_path) as second:
         ours, theirs = _leaves(first), _leaves(second)
         shared = [name for name in ours if name in theirs]

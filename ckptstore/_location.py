@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Mapping, Optional, Union
 
 from . import _core
-from ._arguments import PathLike, resolve_path
+from ._arguments import PathLike, is_url, resolve_path
 
 StorageOptions = Optional[Mapping[str, Any]]
 
@@ -16,7 +16,7 @@ _POSIX = _core.posix_storage()
 
 @dataclass(frozen=True)
 class Location:
-    path: str  # absolute, or a URL
+    path: str  # absolute, or a URL without its password
     storage: _core.Storage
 
     @property
@@ -59,4 +59,11 @@ def locate(
 ) -> Location:
     if isinstance(path, Location):
         return path
+    if not isinstance(storage_options, (Mapping, type(None))):
+        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+    text = os.fsdecode(path)
+    if is_url(text) and not text.startswith("file://"):
+        from ._urls import open_url  # only URLs need asyncio and fsspec
+
+        return Location(*open_url(text, storage_options or {}))
     return Location(resolve_path(path, keep_last_link), _POSIX)

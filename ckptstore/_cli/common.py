@@ -5,12 +5,14 @@ from __future__ import annotations
 import datetime
 import json
 import math
+import re
 from typing import Any, Iterable, Sequence
 
 import click
 from rich.cells import cell_len
 
-from .._arguments import resolve_path
+from .._arguments import is_url, resolve_path
+from .._location import Location, StorageOptions, locate
 from .._text import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -21,12 +23,48 @@ class _Location(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     def convert(self, value: Any, param: Any, ctx: Any) -> str:
         try:
-            return resolve_path(value, keep_last_link=True)
+            return value if is_url(value) else resolve_path(value, keep_last_link=True)
         except ValueError as error:
             self.fail(str(error), param, ctx)
 
 
 LOCATION = _Location()
+
+_ALWAYS_TEXT = re.compile("key|secret|token|password|user|profile|account")
+_JSON_VALUE = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?|[\[{].*", re.DOTALL)
+
+
+def _parse_storage_options(ctx: Any, param: Any, pairs: Sequence[str]) -> dict[str, Any]:
+    """No message repeats a value, which may be a secret."""
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not key.isidentifier():
+            raise click.BadParameter("write it as KEY=VALUE, such as profile=training")
+        is_json = _JSON_VALUE.fullmatch(value) and not _ALWAYS_TEXT.search(key)
+        try:
+            options[key] = json.loads(value) if is_json else value
+        except (ValueError, RecursionError):
+            raise click.BadParameter(f"the value of {key} is not valid JSON") from None
+    return options
+
+
+storage_option = click.option(
+    "--storage-option",
+    "storage_options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_storage_options,
+    help="An option of a URL's fsspec file system. Repeat it for more.",
+)
+
+
+def located(path: str, storage_options: StorageOptions) -> Location:
+    """For a LOCATION. Print the result's path, which has no password."""
+    try:
+        return locate(path, storage_options, keep_last_link=True)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
 
 
 def _finite(value: Any) -> Any:

@@ -6,7 +6,8 @@ import sys
 import click
 
 from .._comparing import Change, compare
-from .common import LOCATION, json_option, print_json, print_lines, table
+from .._location import StorageOptions
+from .common import LOCATION, json_option, located, print_json, print_lines, storage_option, table
 
 
 def _detail(change: Change) -> str:
@@ -19,10 +20,11 @@ def _detail(change: Change) -> str:
 @click.command("diff")
 @click.argument("first", type=LOCATION)
 @click.argument("second", type=LOCATION)
+@storage_option
 @json_option
-def command(first: str, second: str, as_json: bool) -> None:
+def command(first: str, second: str, storage_options: StorageOptions, as_json: bool) -> None:
     """Compare the names, shapes and values of two checkpoints."""
-    found = compare(first, second)
+    found = compare(located(first, storage_options), located(second, storage_options))
     same = not (found.only_first or found.only_second or found.changes)
     measured = [(c.largest, c.name) for c in found.changes if c.largest is not None]
     largest = max(measured, key=lambda each: (math.isnan(each[0]), each[0]), default=None)

@@ -5,6 +5,7 @@ from typing import Any, Iterator
 import click
 
 from .._comparing import value_text
+from .._location import StorageOptions
 from .._reader import Reader, size_of
 from .._readers import open_reader
 from .._text import size_text
@@ -14,9 +15,11 @@ from .common import (
     LOCATION,
     counted,
     json_option,
+    located,
     metrics_text,
     print_json,
     print_lines,
+    storage_option,
     table,
     time_text,
 )
@@ -83,10 +86,12 @@ def _rows(
 @click.command("inspect")
 @click.argument("path", type=LOCATION)
 @click.option("--depth", type=click.IntRange(min=1), help="Show only this many levels of the tree.")
+@storage_option
 @json_option
-def command(path: str, depth: int | None, as_json: bool) -> None:
+def command(path: str, depth: int | None, storage_options: StorageOptions, as_json: bool) -> None:
     """Show a checkpoint's tree, with dtypes, shapes and sizes."""
-    with open_reader(path) as reader:
+    location = located(path, storage_options)
+    with open_reader(location) as reader:
         manifest, tree, metadata = reader.manifest, reader.tree(), reader.metadata()
         leaves = _describe_leaves(reader, tree)
     files = (
@@ -95,7 +100,7 @@ def command(path: str, depth: int | None, as_json: bool) -> None:
     if as_json:
         print_json(
             {
-                "path": path,
+                "path": location.path,
                 "format": reader.format,
                 "notes": list(reader.notes),
                 "time": manifest["time"],
@@ -112,7 +117,7 @@ def command(path: str, depth: int | None, as_json: bool) -> None:
         )
         return
     lines = [
-        path,
+        location.path,
         f"{counted(manifest['tensors'], 'tensor')} in {files}, "
         f"{size_text(manifest['stored_bytes'])} on disk, saved {time_text(manifest['time'])}",
     ]

@@ -4,11 +4,21 @@ from typing import Any
 
 import click
 
-from .._location import locate
+from .._location import StorageOptions
 from .._runs.directory import StoreDirectory
 from .._runs.listing import list_steps, ranking_for
 from .._text import size_text
-from .common import LOCATION, json_option, metrics_text, print_json, print_lines, table, time_text
+from .common import (
+    LOCATION,
+    json_option,
+    located,
+    metrics_text,
+    print_json,
+    print_lines,
+    storage_option,
+    table,
+    time_text,
+)
 
 
 def _row(step: dict[str, Any]) -> list[str]:
@@ -29,16 +39,19 @@ def _row(step: dict[str, Any]) -> list[str]:
 @click.argument("root", type=LOCATION)
 @click.option("--monitor", help="The metric that decides the best step. [default: the run's own]")
 @click.option("--mode", type=click.Choice(["min", "max"]), help="Which end of it is the best.")
+@storage_option
 @json_option
-def command(root: str, monitor: str | None, mode: str | None, as_json: bool) -> None:
+def command(
+    root: str, monitor: str | None, mode: str | None, storage_options: StorageOptions, as_json: bool
+) -> None:
     """List the steps of a store."""
-    store = StoreDirectory(locate(root))
+    store = StoreDirectory(located(root, storage_options))
     store.check_exists()
     store.check_is_no_checkpoint()
     steps = list_steps(store, *ranking_for(store, monitor, mode))
     if as_json:
-        print_json({"path": root, "steps": steps})
+        print_json({"path": store.root, "steps": steps})
     elif steps:
         print_lines(table([["STEP", "TIME", "SIZE", "METRICS", ""], *map(_row, steps)], (0, 2)))
     else:
-        print_lines([f"{root} has no steps"])
+        print_lines([f"{store.root} has no steps"])

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import click
 
-from .._location import locate
+from .._location import StorageOptions
 from .._runs.directory import StoreDirectory
 from .._runs.listing import list_steps, ranking_for
 from .._runs.store import Store
-from .common import LOCATION, counted, json_option, print_json, print_lines
+from .common import LOCATION, counted, json_option, located, print_json, print_lines, storage_option
 
 _COUNT = click.IntRange(min=1)
 
@@ -19,6 +19,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--monitor", help="The metric for --keep-best. [default: the run's own]")
 @click.option("--mode", type=click.Choice(["min", "max"]), help="Which end of it is the best.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+@storage_option
 @json_option
 def command(
     root: str,
@@ -28,6 +29,7 @@ def command(
     monitor: str | None,
     mode: str | None,
     dry_run: bool,
+    storage_options: StorageOptions,
     as_json: bool,
 ) -> None:
     """Remove the steps of a store that no rule keeps.
@@ -36,16 +38,16 @@ def command(
     """
     if not (keep_last or keep_every or keep_best):
         raise click.UsageError("say what to keep: --keep-last, --keep-every or --keep-best")
-    directory = StoreDirectory(locate(root))
+    directory = StoreDirectory(located(root, storage_options))
     directory.check_exists()
     monitor, mode = ranking_for(directory, monitor, mode)
     if keep_best and not any(step["best"] for step in list_steps(directory, monitor, mode)):
         raise click.UsageError("--keep-best needs --monitor with a metric that the steps have")
-    store = Store(root, keep_last, keep_every, keep_best, monitor, mode)
+    store = Store(directory.location, keep_last, keep_every, keep_best, monitor, mode)
     removed = store.prune(dry_run=dry_run)
     kept = sorted(set(store.steps()) - set(removed))
     if as_json:
-        print_json({"path": root, "dry_run": dry_run, "removed": removed, "kept": kept})
+        print_json({"path": directory.root, "dry_run": dry_run, "removed": removed, "kept": kept})
         return
     verb, rest = ("would remove", "keep") if dry_run else ("removed", "kept")
     summary = f"{verb} {counted(len(removed), 'step')}, and {rest} {len(kept):,}"

@@ -5,21 +5,23 @@ import sys
 
 import click
 
+from .._location import StorageOptions
 from .._verifying import verify
-from .common import LOCATION, counted, json_option, print_json, print_lines
+from .common import LOCATION, counted, json_option, located, print_json, print_lines, storage_option
 
 
 @click.command("verify")
 @click.argument("path", type=LOCATION)
+@storage_option
 @json_option
-def command(path: str, as_json: bool) -> None:
+def command(path: str, storage_options: StorageOptions, as_json: bool) -> None:
     """Check every byte of a checkpoint against its checksums."""
-    report = verify(path)
+    report = verify(located(path, storage_options))
     if as_json:
         print_json({"ok": report.ok, **dataclasses.asdict(report)})
     elif report.ok:
-        print_lines([f"{path}: OK"])
+        print_lines([f"{report.path}: OK"])
     else:
         lost = f" ({counted(len(report.damaged), 'tensor')})" if report.damaged else ""
-        print_lines([*report.problems, f"{path}: DAMAGED{lost}"])
+        print_lines([*report.problems, f"{report.path}: DAMAGED{lost}"])
     sys.exit(0 if report.ok else 1)

@@ -10,7 +10,7 @@
 namespace ckptstore {
 namespace {
 
-constexpr int kStageTries = 5;
+constexpr int kStageTries = 6;
 
 }  // namespace
 
@@ -41,10 +41,11 @@ void Attempt::check_destination() const {
   if (const auto status = storage_.status(directory_); status && !status->is_directory) {
     refuse("it is a file, and a checkpoint is a directory. Choose another path");
   }
+  if (!storage_.status(path_of(kManifestName))) return;
   if (has_foreign_manifest(storage_, directory_)) {
     refuse("it holds a manifest.json that ckptstore did not write. Choose another directory");
   }
-  if (!overwrite_ && storage_.status(path_of(kManifestName))) {
+  if (!overwrite_) {
     refuse("it already holds a checkpoint. Pass overwrite=True to replace it");
   }
   try {
@@ -63,7 +64,7 @@ void Attempt::make_directories(const std::string& path) {
 void Attempt::stage() {
   for (int tries = 1; !staged_; ++tries) {
     try {
-      make_directories(directory_);
+      if (tries > 1) make_directories(directory_);  // a bucket never needs them
       staged_ = storage_.create(staged_path_, {durable_, std::nullopt});
     } catch (const Error& error) {
       // Another process may remove a directory for as long as it is empty.

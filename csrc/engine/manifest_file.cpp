@@ -1,6 +1,7 @@
 #include "engine/manifest_file.h"
 
 #include <algorithm>
+#include <cerrno>
 
 #include "engine/survey.h"
 #include "format/file_names.h"
@@ -10,12 +11,11 @@ namespace ckptstore {
 namespace {
 
 std::optional<std::string> read_text(Storage& storage, const std::string& path) {
-  if (!storage.status(path)) return std::nullopt;
   try {
     // One byte past the limit is enough for the checksum to fail.
     return read_file(storage, path, kMaxManifestSize + 1);
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kNotFound) return std::nullopt;
+    if (error.kind() == ErrorKind::kNotFound || error.os_error() == ENOTDIR) return std::nullopt;
     throw blame_file(path, error);
   }
 }

@@ -129,6 +129,8 @@ std::string join_path(std::string_view directory, std::string_view name) {
 std::string parent_path(std::string_view path) {
   const size_t slash = path.rfind('/');
   if (slash == std::string_view::npos || path == "/") return {};
+  const bool is_root_of_url = path[0] != '/' && path.find("://") + 2 == slash;
+  if (is_root_of_url) return {};
   return std::string(path.substr(0, std::max<size_t>(slash, 1)));
 }
 

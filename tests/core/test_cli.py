@@ -130,7 +130,7 @@ def test_failures_exit_with_1_and_wrong_calls_with_2(path):
     for command in ("inspect", "verify", "ls", "bench"):
         assert str(path) in cli(command, path, status=1)
     cli("diff", path, status=2)
-    assert "URL" in cli("inspect", "s3://bucket/run", status=2)
+    assert "URL" in cli("inspect", "zip::memory://run", status=2)
 
 
 SLOW_SAVE = """

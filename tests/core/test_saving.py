@@ -86,7 +86,7 @@ def test_a_bad_argument_is_named(path, arguments, error):
 def test_a_url_does_not_become_a_local_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="URL"):
-        ckptstore.save("s3://bucket/run", OLD)
+        ckptstore.save("zip::memory://run", OLD)
     assert not list(tmp_path.iterdir())
 
 

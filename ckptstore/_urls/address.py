@@ -1,0 +1,52 @@
+"""A URL, parted from the password that it may hold."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from dataclasses import dataclass, field
+
+# A password may hold any character; a colon and digits before the first slash are a port.
+_CREDENTIALS = re.compile(r"([^/:@]*):(?![0-9]+/)([^@]*(?:@[^/@]*)*)@")
+
+
+@dataclass(frozen=True)
+class Address:
+    protocol: str
+    root: str  # such as s3://bucket, or sftp://user@host
+    path: str  # empty, or starting with a slash
+    private_root: str = field(repr=False)  # the root as it was given
+    password: str = field(repr=False)
+
+    @property
+    def url(self) -> str:
+        return self.root + self.path
+
+    @classmethod
+    def parse(cls, url: str) -> Address:
+        protocol, _, rest = url.partition("://")
+        if "::" in protocol or re.search(r"::\w+://", rest):
+            raise ValueError("chained URLs, with '::', are not supported. Pass the last URL alone")
+        protocol = protocol.lower()
+        credentials = _CREDENTIALS.match(rest)
+        given, user, password = credentials.group(0, 1, 2) if credentials else ("", "", "")
+        rest = rest[len(given) :]
+        if "?" in rest:
+            raise ValueError(
+                f"a {protocol}:// URL cannot have a query ('?'). Pass tokens in storage_options"
+            )
+        if not rest:
+            raise ValueError(f"the URL {protocol}:// names no place. Add a bucket or a path")
+        host, _, path = rest.partition("/")
+        path = posixpath.normpath("/" + path.lstrip("/")).rstrip("/")
+        root = f"{protocol}://{user}{'@' if user else ''}{host}"
+        return cls(
+            protocol, root, path if host else path or "/", f"{protocol}://{given}{host}", password
+        )
+
+    def reveal(self, url: str) -> str:
+        """A URL below the root, with the password that the file system may need."""
+        return self.private_root + url[len(self.root) :]
+
+    def conceal(self, text: str) -> str:
+        return text.replace(self.password, "***") if self.password else text

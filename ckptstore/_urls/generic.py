@@ -1,0 +1,177 @@
+"""Any fsspec file system, through the calls that they all have.
+
+Those include no conditional put. A lock orders the commits and fences of one process, which is
+all that memory:// has; elsewhere the user must promise that there is a single writer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import errno
+import functools
+import posixpath
+import threading
+import time
+from typing import Any, Callable, ContextManager
+
+from fsspec import AbstractFileSystem
+
+from .backend import Backend, NewFile, OpenFile, no_conditional_put, os_error
+from .parts import PART_SIZE, Parts
+
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
+
+
+def _modified(info: dict[str, Any]) -> float:
+    """A file whose age is not known is never taken for old."""
+    for value in map(info.get, _TIME_KEYS):
+        if isinstance(value, datetime.datetime):
+            return value.timestamp()
+        if isinstance(value, (int, float)):
+            return value
+    return time.time()
+
+
+class _SeekableFile:
+    def __init__(self, file: Any, turn: ContextManager[Any]) -> None:
+        self._file = file
+        self._turn = turn
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with self._turn:
+            self._file.seek(offset)
+            self._file.write(bytes(data))
+
+    def finish(self) -> None:
+        with self._turn:
+            self._file.close()
+
+    abandon = finish
+
+
+class _StreamedFile:
+    def __init__(self, file: Any, turn: ContextManager[Any]) -> None:
+        self._file = file
+        self._turn = turn
+        self._parts = Parts(PART_SIZE)
+        self._next = 0
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with self._turn:
+            self._parts.write(offset, data)
+            while self._next in self._parts.full():
+                self._file.write(self._parts.take(self._next))
+                self._next += 1
+
+    def finish(self) -> None:
+        with self._turn:
+            for _, part in self._parts.take_rest():
+                self._file.write(part)
+            self._file.close()
+
+    def abandon(self) -> None:
+        with self._turn:
+            self._file.close()
+
+
+class GenericBackend(Backend):
+    def _turn(self) -> ContextManager[Any]:
+        """A synchronous file system may have one connection, which threads must take in turn."""
+        return threading.Lock() if self._kind.async_impl else self.connection().lock
+
+    def _inner(self, path: str) -> str:
+        return self._kind._strip_protocol(self._address.reveal(path))
+
+    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+        file_system = self.connection().file_system
+        with self._turn():
+            file_system.invalidate_cache()  # another process may have written since
+            return getattr(file_system, method)(self._inner(path), *arguments, **options)
+
+    def _refuse_existing(self, path: str) -> None:
+        if self.status(path, True):
+            raise os_error(errno.EEXIST)
+
+    def open(self, path: str, head_size: int) -> OpenFile:
+        info = self._call("info", path)
+        if info["type"] == "directory":
+            raise os_error(errno.EISDIR)
+        read_into: Callable[[int, memoryview], None] = functools.partial(self._read_into, path)
+        if info["size"] is None:
+            raise OSError(errno.ENOTSUP, "the server does not give its size. Download it first")
+        if info["size"] > head_size:
+            return OpenFile(info["size"], b"", read_into)
+        whole = self._call("cat_file", path)
+        return OpenFile(len(whole), whole, read_into)
+
+    def _read_into(self, path: str, offset: int, view: memoryview) -> None:
+        for start in range(0, len(view), PART_SIZE):
+            end = min(start + PART_SIZE, len(view))
+            data = self._call("cat_file", path, start=offset + start, end=offset + end)
+            if len(data) != end - start:
+                raise OSError(errno.ESTALE, "it has changed, or the server cannot read a range")
+            view[start:end] = data
+
+    def create(self, path: str, size: int | None) -> NewFile:
+        with self.connection().lock:
+            self._refuse_existing(path)
+            file = self._call("open", path, "wb")
+        return (_SeekableFile if file.seekable() else _StreamedFile)(file, self._turn())
+
+    def status(self, path: str, may_be_directory: bool) -> tuple[bool, float] | None:
+        try:
+            info = self._call("info", path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return info["type"] == "directory", _modified(info)
+
+    def names(self, directory: str) -> list[str]:
+        paths = [path.rstrip("/") for path in self._call("ls", directory, detail=False)]
+        if paths == [self._inner(directory)] and not self._call("isdir", directory):
+            raise os_error(errno.ENOTDIR)
+        return [posixpath.basename(path) for path in paths if path != self._inner(directory)]
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call("rm_file", path)
+
+    def copy(self, source: str, target: str) -> None:
+        self._refuse_existing(target)
+        self._call("cp_file", source, self._inner(target))
+
+    def move(self, source: str, target: str, overwrite: bool) -> None:
+        with self.connection().lock:
+            if not overwrite:
+                self._refuse_existing(target)
+            if self._kind.mv is AbstractFileSystem.mv:  # which would take "[1]" for a pattern
+                self._call("cp_file", source, self._inner(target))
+                self.remove(source)
+            else:
+                self._call("mv", source, self._inner(target))
+
+    def make_directory(self, path: str) -> bool:
+        if path == self._address.root or self.status(path, True):
+            return False  # a bucket is never made
+        self._call("makedirs", path, exist_ok=True)
+        return True
+
+    def remove_directory(self, path: str) -> None:
+        if path != self._address.root and not self.names(path):
+            self._call("rmdir", path)
+
+    def _create_staged(self, path: str) -> None:
+        if not self.single_writer and self._address.protocol != "memory":
+            raise no_conditional_put(f"fsspec's {self._address.protocol}://")
+        self.create(path, 0).finish()
+
+    def _commit(self, staged: str, manifest: str, text: bytes, overwrite: bool) -> None:
+        with self.connection().lock:
+            if not self.status(staged, False):
+                raise os_error(errno.ENOENT)
+            self._call("pipe_file", staged, text)
+            self.move(staged, manifest, overwrite)
+
+    def withdraw(self, staged: str, manifest: str) -> None:
+        with self.connection().lock:
+            self.remove(staged)

@@ -1,0 +1,267 @@
+#include "python/callback_storage.h"
+
+#include <pybind11/stl.h>
+
+#include <cerrno>
+
+#include "engine/manifest_file.h"
+#include "format/file_names.h"
+#include "format/limits.h"
+#include "util/error.h"
+
+namespace ckptstore::python {
+namespace {
+
+// Opening fetches this much, which is all of most indexes and headers.
+constexpr uint64_t kHeadSize = 64 * kKiB;
+
+// A Python object that any thread may drop.
+using Shared = std::shared_ptr<py::object>;
+
+Shared share(py::object object) {
+  return {new py::object(std::move(object)), [](const py::object* held) {
+            const WithGil gil;
+            delete held;
+          }};
+}
+
+int raise_and_release(void* exception) {
+  const auto raised = py::reinterpret_steal<py::object>(static_cast<PyObject*>(exception));
+  PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
+  return -1;
+}
+
+// What a signal handler raised. Housekeeping swallows every exception, so one that is dropped
+// undelivered is raised again in the next Python code to run.
+class Interruption : public std::exception {
+ public:
+  explicit Interruption(py::object exception) : state_(std::make_shared<State>()) {
+    state_->exception = exception.release().ptr();
+  }
+
+  const char* what() const noexcept override { return "it was interrupted"; }
+  void deliver() const { raise_and_release(std::exchange(state_->exception, nullptr)); }
+
+ private:
+  struct State {
+    PyObject* exception = nullptr;
+    ~State() {
+      if (exception != nullptr) Py_AddPendingCall(raise_and_release, exception);
+    }
+  };
+  std::shared_ptr<State> state_;
+};
+
+template <class Call>
+auto call_back(const Shared& backend, const char* action, const std::string& path,
+               const Call& call) {
+  const WithGil gil;
+  try {
+    return call();
+  } catch (const py::error_already_set& raised) {
+    if (!raised.matches(PyExc_Exception)) throw Interruption(raised.value());
+    const auto [code, cause] =
+        backend->attr("explain")(raised.value()).template cast<std::pair<int, std::string>>();
+    const ErrorKind kind = code == ENOENT   ? ErrorKind::kNotFound
+                           : code == EEXIST ? ErrorKind::kExists
+                                            : ErrorKind::kStorage;
+    throw Error(kind, std::string("cannot ") + action + " " + path + ": " + cause, code);
+  }
+}
+
+// The core's memory, which Python cannot reach once the call has ended.
+class Loan {
+ public:
+  Loan(const std::byte* bytes, uint64_t size, bool read_only)
+      : view_(py::memoryview::from_memory(const_cast<std::byte*>(bytes),
+                                          static_cast<py::ssize_t>(size), read_only)) {}
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan() {
+    try_to([&] { view_.attr("release")(); });
+  }
+
+  const py::memoryview& view() const { return view_; }
+
+ private:
+  py::memoryview view_;
+};
+
+class CallbackReadableFile : public ReadableFile {
+ public:
+  CallbackReadableFile(Shared backend, std::string path, const py::tuple& opened)
+      : backend_(std::move(backend)),
+        path_(std::move(path)),
+        size_(opened[0].cast<uint64_t>()),
+        head_(opened[1].cast<std::string>()),
+        read_into_(share(opened[2])) {}
+
+  uint64_t size() const override { return size_; }
+  bool prefers_bulk(uint64_t /*offset*/, uint64_t /*size*/) const override { return true; }
+
+  void read(uint64_t offset, uint64_t size, std::byte* to) const override {
+    if (size == 0) return;
+    if (offset > size_ || size > size_ - offset) throw_corrupt("it is truncated");
+    if (offset + size <= head_.size()) {
+      head_.copy(reinterpret_cast<char*>(to), size, offset);
+      return;
+    }
+    call_back(backend_, "read", path_,
+              [&] { (*read_into_)(offset, Loan(to, size, false).view()); });
+  }
+
+ private:
+  Shared backend_;
+  std::string path_;
+  uint64_t size_;
+  std::string head_;
+  Shared read_into_;
+};
+
+class CallbackWritableFile : public WritableFile {
+ public:
+  CallbackWritableFile(Shared backend, std::string path, py::object file)
+      : backend_(std::move(backend)), path_(std::move(path)), file_(share(std::move(file))) {}
+  CallbackWritableFile(const CallbackWritableFile&) = delete;
+  CallbackWritableFile& operator=(const CallbackWritableFile&) = delete;
+  ~CallbackWritableFile() override {
+    if (finished_) return;
+    try_to([&] { call_back(backend_, "close", path_, [&] { file_->attr("abandon")(); }); });
+  }
+
+  void write(uint64_t offset, uint64_t size, const std::byte* from) override {
+    if (size == 0) return;
+    call_back(backend_, "write", path_,
+              [&] { file_->attr("write")(offset, Loan(from, size, true).view()); });
+  }
+
+  void finish() override {
+    call_back(backend_, "write", path_, [&] { file_->attr("finish")(); });
+    finished_ = true;
+  }
+
+ private:
+  Shared backend_;
+  std::string path_;
+  Shared file_;
+  bool finished_ = false;
+};
+
+std::string name_in(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+bool is_staged_manifest(const std::string& path) {
+  const auto attempt = attempt_of(name_in(path));
+  return attempt && name_in(path) == staged_manifest_name(*attempt);
+}
+
+class CallbackStorage : public Storage {
+  // Calls a method whose first argument is a path.
+  template <class Result = void, class... Rest>
+  Result ask(const char* action, const char* method, const std::string& path, const Rest&... rest) {
+    return call_back(backend_, action, path, [&] {
+      return backend_->attr(method)(to_text(path), to_argument(rest)...).template cast<Result>();
+    });
+  }
+  static py::str to_argument(const std::string& path) { return to_text(path); }
+  static bool to_argument(bool flag) { return flag; }
+
+ public:
+  explicit CallbackStorage(py::object backend) : backend_(share(std::move(backend))) {}
+
+  std::unique_ptr<ReadableFile> open(const std::string& path) override {
+    // A manifest may be replaced at any moment, so it is fetched in one piece.
+    const uint64_t head_size = name_in(path) == kManifestName ? kMaxManifestSize + 1 : kHeadSize;
+    return call_back(backend_, "open", path, [&] {
+      return std::make_unique<CallbackReadableFile>(
+          backend_, path, backend_->attr("open")(to_text(path), head_size));
+    });
+  }
+
+  std::unique_ptr<WritableFile> create(const std::string& path,
+                                       const CreateOptions& options) override {
+    return call_back(backend_, "create", path, [&] {
+      py::object file = is_staged_manifest(path)
+                            ? backend_->attr("stage")(to_text(path))
+                            : backend_->attr("create")(to_text(path), options.bulk_size);
+      return std::make_unique<CallbackWritableFile>(backend_, path, std::move(file));
+    });
+  }
+
+  std::optional<FileStatus> status(const std::string& path) override {
+    const bool may_be_directory = name_in(path) != kManifestName && !attempt_of(name_in(path));
+    const auto found =
+        ask<std::optional<std::pair<bool, double>>>("examine", "status", path, may_be_directory);
+    if (!found) return std::nullopt;
+    return FileStatus{found->first, found->second};
+  }
+
+  std::vector<std::string> list(const std::string& directory) override {
+    return ask<std::vector<std::string>>("list", "names", directory);
+  }
+
+  void remove(const std::string& path) override { ask("remove", "remove", path); }
+
+  void publish(const std::string& from, const std::string& to) override { move(from, to, false); }
+  void replace(const std::string& from, const std::string& to) override { move(from, to, true); }
+
+  void withdraw(const std::string& from, const std::string& to) override {
+    // No commit replaces a foreign manifest, and fencing would write to it.
+    if (!is_staged_manifest(from) || has_foreign_manifest(*this, parent_path(to))) {
+      return remove(from);
+    }
+    ask("remove", "withdraw", from, to);
+  }
+
+  bool duplicate(const std::string& from, const std::string& to) override {
+    try {
+      ask("copy", "copy", from, to);
+      return true;
+    } catch (const Error& error) {
+      // The copy may have been made after all, and the caller will write the file itself.
+      if (error.kind() != ErrorKind::kExists) remove(to);
+      return false;
+    }
+  }
+
+  bool make_directory(const std::string& path) override {
+    return ask<bool>("create", "make_directory", path);
+  }
+  void remove_directory_if_empty(const std::string& path) override {
+    try_to([&] { ask("remove", "remove_directory", path); });
+  }
+  // What a server has acknowledged is as durable as it can be asked to make it.
+  void sync_directory(const std::string& /*path*/) override {}
+
+  // Nothing tells a bucket that a process has died, so only time shows a save to be dead.
+  std::string host_name() override { return posix_storage()->host_name(); }
+  std::unique_ptr<Claim> claim(const std::string& /*path*/) override { return nullptr; }
+  bool is_unclaimed(const std::string& /*path*/) override { return false; }
+
+ private:
+  void move(const std::string& from, const std::string& to, bool overwrite) {
+    call_back(backend_, "commit", to, [&] {
+      const char* method = is_staged_manifest(from) ? "commit" : "move";
+      backend_->attr(method)(to_text(from), to_text(to), overwrite);
+    });
+  }
+
+  Shared backend_;
+};
+
+}  // namespace
+
+std::shared_ptr<Storage> callback_storage(py::object backend) {
+  return std::make_shared<CallbackStorage>(std::move(backend));
+}
+
+void translate_interruptions() {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Interruption& interruption) {
+      interruption.deliver();
+    }
+  });
+}
+
+}  // namespace ckptstore::python
