@@ -13,12 +13,13 @@ import numpy as np
 from .._errors import ConversionError, Refusal
 from .._layers import dialect_for, kinds
 from .._layers.base import Arrays, Dialect, Layer, Model, OptimizerState, Spec
+from .._location import Location
 from .._memory import NDArray
 from .._text import quoted, type_name
 
 
 def is_path(value: Any) -> bool:
-    return isinstance(value, (str, bytes, os.PathLike))
+    return isinstance(value, (str, bytes, os.PathLike, Location))
 
 
 def label(name: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from .._arguments import PathLike
 from .._errors import ConversionError, Refusal
 from .._formats.base import LazyTensor
 from .._formats.flattening import leaves, mapped
@@ -16,6 +15,7 @@ from .._formats.weights import tensors_in, weights_of
 from .._layers import FRAMEWORKS, dialect_named, recording
 from .._layers.base import Layer, OptimizerState, Spec
 from .._loading import selected
+from .._location import StorageOptions, Where
 from .._memory import NDArray
 from .._readers import contents_of, open_reader
 from .._text import printable
@@ -59,9 +59,15 @@ def part_of(state: Any, name: str) -> Any:
 
 class StoredModel:
     def __init__(
-        self, path: PathLike, stack: contextlib.ExitStack, select: str | Iterable[str] | None = None
+        self,
+        path: Where,
+        stack: contextlib.ExitStack,
+        select: str | Iterable[str] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        self.reader = reader = stack.enter_context(open_reader(path))
+        self.reader = reader = stack.enter_context(
+            open_reader(path, storage_options=storage_options)
+        )
         self.format = _FORMAT_NAMES.get(reader.format, reader.format)
         self._path = printable(reader.path)
         tree = None if select is None else selected(reader, reader.tree(), select)

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._arguments import PathLike
 from .._errors import ConversionError
+from .._location import StorageOptions
 from . import checking, mapping_file, planning
 from .optimizers import moved_state
 from .report import Report
@@ -31,6 +32,7 @@ def transfer(
     check: Any = None,
     strict: bool = True,
     dry_run: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Report:
     """Puts the weights of a live model, a checkpoint or a foreign file into a model.
 
@@ -39,6 +41,7 @@ def transfer(
     value}}) adds what neither side tells, and `select` picks a file's tensors by glob.
     `optimizers` is the source's and the target's. `check` is inputs to run both models on.
     Pass a Linen model as (module, variables, example_inputs), and take the report's `.variables`.
+    `storage_options` go to fsspec, if the source is a URL.
 
     Raises ConversionError, with the model unchanged, if the pairing is ambiguous or impossible.
     """
@@ -53,8 +56,11 @@ def transfer(
     with contextlib.ExitStack() as stack:
         if check is not None:
             given, target, inputs = _sides_to_check(source, model, check)
+        elif is_path(source):
+            given = StoredModel(source, stack, select, storage_options).side
+            target = live_side(model, "target")
         else:
-            given, target = _source_side(source, select, stack), live_side(model, "target")
+            given, target = live_side(source, "source"), live_side(model, "target")
         plan = plan_with(given, target, mapping, settings, strict, dry_run)
         state = moved_state(given, target, plan, optimizers) if optimizers else None
     report = plan.report
@@ -76,12 +82,6 @@ def transfer(
         if not report.check.ok:
             logger.warning("%s", report.check)
     return report
-
-
-def _source_side(source: Any, select: Any, stack: contextlib.ExitStack) -> Side:
-    if not is_path(source):
-        return live_side(source, "source")
-    return StoredModel(source, stack, select).side
 
 
 def _sides_to_check(
