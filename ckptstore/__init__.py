@@ -15,13 +15,14 @@ from ._errors import (
 )
 from ._frameworks.random_objects import RandomState
 from ._layers.registering import register_layer
-from ._layers.transferring import transfer
 from ._loading import load
 from ._opening import open
 from ._restoring import restore
 from ._runs.preemption import Preemption
 from ._runs.store import Store
 from ._saving import release_arena, save, save_async
+from ._transferring.transfers import transfer
+from ._tree.wrappers import PerRank, Sharded
 from ._verifying import verify
 
 __version__ = "0.1.0"
@@ -34,9 +35,11 @@ __all__ = [
     "CorruptCheckpointError",
     "FormatVersionError",
     "MismatchError",
+    "PerRank",
     "Preemption",
     "RandomState",
     "RankError",
+    "Sharded",
     "StorageError",
     "Store",
     "UnsupportedStateError",

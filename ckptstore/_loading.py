@@ -8,11 +8,11 @@ from typing import Any, Iterable
 from . import _frameworks
 from ._errors import MismatchError
 from ._location import StorageOptions, Where
+from ._new_arrays import NewArrays, make_symbol
 from ._progress import Progress, ProgressSetting
 from ._reader import Reader
 from ._readers import open_reader
 from ._text import printable
-from ._transfer import NewArrays, make_symbol
 from ._tree import nodes
 from ._tree.encoding import Symbol
 
@@ -48,7 +48,8 @@ def load(
         framework: "numpy", "torch", "jax" or "tensorflow". By default, each array comes back as
             the kind that it was saved from.
         select: Globs over names, such as "model/*". The rest of the state is left out, unread.
-        device: Where to put PyTorch, JAX and TensorFlow arrays, such as "cuda:0".
+        device: Where to put PyTorch, JAX and TensorFlow arrays, such as "cuda:0", or a JAX
+            sharding.
         threads: How many threads read.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
         storage_options: For a URL, the options of its fsspec file system.

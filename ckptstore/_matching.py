@@ -9,16 +9,19 @@ import numpy as np
 
 from . import _dtypes, _frameworks
 from ._errors import Refusal, UnsupportedStateError
+from ._filling import fills_of
 from ._frameworks.base import Framework, Stateful, TensorInfo, Whole
+from ._groups.group import Group
 from ._memory import NDArray
+from ._new_arrays import NewArrays, make_symbol
 from ._reader import Reader
 from ._text import quoted, tensor_text
-from ._transfer import Fill, NewArrays, make_symbol
 from ._tree import containers, nodes, values
 from ._tree.containers import Container
 from ._tree.encoding import Symbol, check_depth
-from ._tree.names import child_names, renamed
+from ._tree.names import child_names, rank_name, renamed
 from ._tree.nodes import Branch, Node, TensorNode, Value
+from ._tree.wrappers import PerRank
 
 # Gives a part of the restored state, once the new arrays have been read.
 Result = Callable[[], Any]
@@ -71,14 +74,20 @@ def _parts(node: Node, like: Any) -> tuple[Container | None, list[Any]]:
 class Match:
     """What a restore has to do, and what stands in its way."""
 
-    def __init__(self, reader: Reader, target: Any, rename: Mapping[str, str]) -> None:
+    def __init__(
+        self, reader: Reader, target: Any, rename: Mapping[str, str], group: Group
+    ) -> None:
         self._reader = reader
+        self._group = group
+        self.left_alone: list[
+            str
+        ] = []  # each an optional PerRank, saved on another number of ranks
         self.new_arrays = NewArrays(reader)
         self.loads: list[Load] = []
         self.missing: list[str] = []
         self.mismatched: dict[str, str] = {}
         self.idle_rules: list[str] = []
-        self._fills: dict[Hashable, tuple[str, Fill]] = {}
+        self._fills: dict[Hashable, tuple[str, TensorInfo, Any]] = {}
         self._ties: dict[str, Hashable] = {}
         self._used: set[int] = set()
 
@@ -92,7 +101,9 @@ class Match:
         ]
         # Other formats store only one name of tied weights, and filling that one fills both.
         self.missing = [name for name in self.missing if self._ties.get(name) not in self._fills]
-        self.fills = [fill for _, fill in self._fills.values()]
+        self.fills = [
+            each for _, info, into in self._fills.values() for each in fills_of(info, into)
+        ]
 
     def _by_new_name(
         self, stored: list[tuple[str, Node]], rename: Mapping[str, str]
@@ -117,6 +128,8 @@ class Match:
                 return self._take_whole(target, name)
             if values.encoder_of(target):
                 return self._match_value(target, name)
+            if type(target) is PerRank:
+                return self._match_per_rank(target, name, depth + 1)
             found = containers.take_apart(target) or _frameworks.classify(target)
             if isinstance(found, Framework):
                 return self._match_array(target, found, name)
@@ -155,9 +168,9 @@ class Match:
         if node is None:
             return self._keep(whole.like, name)
         self._use(node)
-        return self._take(node, whole.like, whole.framework)
+        return self._take(node, whole.like, whole.framework, name)
 
-    def _take(self, node: Node, like: Any, framework: str | None) -> Result:
+    def _take(self, node: Node, like: Any, framework: str | None, name: str) -> Result:
         """What is stored, with the frameworks, devices and classes that `like` has for it."""
         if isinstance(node, Value):
             return lambda: node.value
@@ -169,8 +182,14 @@ class Match:
                 node, owner.name if owner else framework, like if owner else None
             )
             return lambda: self.new_arrays[key]
+        if type(like) is PerRank and node.kind == "ranks":
+            if len(node.children) != self._group.size:
+                return self._keep_per_rank(like, name, node)
+            own = self._take(node.children[self._group.rank], like.value, framework, name)
+            return lambda: PerRank(own(), optional=like.optional)
         container, likes = _parts(node, like)
-        results = [self._take(*each, framework) for each in zip(node.children, likes)]
+        children = zip(nodes.named_children(node, name), likes)
+        results = [self._take(child, each, framework, path) for (path, child), each in children]
         if container is not None and node.kind == container.kind in ("namedtuple", "pytree"):
             return lambda: container.rebuild([result() for result in results])
         return lambda: containers.build(
@@ -210,6 +229,29 @@ class Match:
         for child, child_name in zip(container.children, names):
             results.append(self._match(child, child_name, depth))
         return lambda: container.rebuild([result() for result in results])
+
+    def _match_per_rank(self, target: PerRank, name: str, depth: int) -> Result:
+        node = self._stored.get(name)
+        if not isinstance(node, Branch) or node.kind != "ranks":
+            return self._keep(target, name, self._versus(node, "a PerRank"))
+        if len(node.children) != self._group.size:
+            return self._keep_per_rank(target, name, node)
+        for rank, child in enumerate(node.children):
+            if rank != self._group.rank:
+                self._use(child)
+        own = self._match(target.value, rank_name(name, self._group.rank), depth)
+        return lambda: PerRank(own(), optional=target.optional)
+
+    def _keep_per_rank(self, target: PerRank, name: str, node: Branch) -> Result:
+        self._use(node)
+        if target.optional:
+            self.left_alone.append(name)
+        else:
+            self.mismatched[name] = (
+                f"it was saved on {len(node.children)} ranks, not {self._group.size}. "
+                "PerRank(..., optional=True) leaves it as it is"
+            )
+        return lambda: target
 
     def _match_stateful(self, target: Any, stateful: Stateful, name: str, depth: int) -> Result:
         def stored() -> Any:
@@ -256,9 +298,9 @@ class Match:
             key = self.new_arrays.order(node, framework.name, target)
             return lambda: self.new_arrays[key]
         if all(info.shape):
-            entry = name, Fill(info, destination)
-            twin_name, twin = self._fills.setdefault((info.dtype, destination.identity), entry)
-            if not self._have_equal_data(twin.info, info):
+            entry = name, info, destination
+            twin_name, twin, _ = self._fills.setdefault((info.dtype, destination.identity), entry)
+            if not self._have_equal_data(twin, info):
                 self.mismatched[name] = (
                     f"the target ties it to {quoted(twin_name)}, "
                     "and the checkpoint has different values for the two"

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import types
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence, Tuple, Union
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Hashable,
+    Iterator,
+    NamedTuple,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 import numpy as np
 
@@ -17,6 +28,8 @@ else:
 Shape = Tuple[int, ...]
 Block = Tuple[slice, ...]
 Fetch = Callable[[int, memoryview], None]
+
+_ALIGNMENT = 64
 
 
 class Memory(NamedTuple):
@@ -33,6 +46,20 @@ class Memory(NamedTuple):
 HostData = Union[NDArray, Memory]
 
 
+class Spread(NamedTuple):
+    """A tensor that spans ranks, with the boxes of it that this one holds, each by its start."""
+
+    shape: Shape
+    pieces: Sequence[tuple[Shape, HostData]]
+
+
+def identity_of(data: HostData) -> Hashable:
+    """Equal for two arrays of one dtype only if they are the same memory, laid out alike."""
+    if isinstance(data, Memory):
+        return data.address, tuple(data.shape), tuple(data.element_strides), data.fetch is None
+    return data.ctypes.data, data.shape, data.strides
+
+
 def element_count(shape: Sequence[int]) -> int:
     count = 1
     for length in shape:
@@ -42,6 +69,14 @@ def element_count(shape: Sequence[int]) -> int:
 
 def block_shape(block: Block) -> Shape:
     return tuple(axis.stop - axis.start for axis in block)
+
+
+def block_start(block: Block) -> Shape:
+    return tuple(axis.start for axis in block)
+
+
+def block_at(start: Sequence[int], shape: Sequence[int]) -> Block:
+    return tuple(slice(first, first + length) for first, length in zip(start, shape))
 
 
 def blocks_of_range(shape: Sequence[int], first: int, end: int) -> Iterator[Block]:
@@ -66,9 +101,18 @@ def blocks_of_range(shape: Sequence[int], first: int, end: int) -> Iterator[Bloc
 def blocks_of_size(shape: Sequence[int], item_size: int, size: int) -> Iterator[Block]:
     """Blocks of at most `size` bytes, or one element, that cover a shape."""
     total = element_count(shape)
-    step = max(size // max(item_size, 1), 1)
+    step = max(size // item_size if item_size else total, 1)
     for first in range(0, total, step):
         yield from blocks_of_range(shape, first, min(first + step, total))
+
+
+def new_arrays(kinds: Sequence[tuple[Shape, DType]]) -> list[NDArray]:
+    """Uninitialised, in one buffer, and aligned so that JAX can adopt them."""
+    sizes = [element_count(shape) * dtype.itemsize for shape, dtype in kinds]
+    steps = [size + _ALIGNMENT - size % _ALIGNMENT for size in sizes]
+    buffer = np.empty(sum(steps) + _ALIGNMENT, np.uint8)
+    offsets = itertools.accumulate(steps, initial=-buffer.ctypes.data % _ALIGNMENT)
+    return [np.ndarray(*kind, buffer, offset) for kind, offset in zip(kinds, offsets)]
 
 
 def packed_bytes(array: NDArray) -> NDArray:

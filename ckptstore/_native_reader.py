@@ -8,7 +8,7 @@ from . import _core
 from ._arguments import thread_count
 from ._frameworks.base import TensorInfo
 from ._location import Location
-from ._memory import Block, DType, HostData, NDArray
+from ._memory import Block, DType, HostData, NDArray, block_shape, block_start
 from ._progress import Report
 from ._reader import Reader
 from ._tree import nodes
@@ -87,8 +87,16 @@ class NativeReader(Reader):
     def _fill_block(
         self, info: TensorInfo, block: Block, array: NDArray, report: Report | None
     ) -> None:
-        start = [axis.start for axis in block]
-        self._core.read(((info.row, start, array),), self._threads, report)
+        self.read_blocks_into([(info, block, array)], report)
+
+    def read_blocks_into(
+        self, targets: Iterable[tuple[TensorInfo, Block, HostData | None]], report: Report | None
+    ) -> None:
+        items = tuple(
+            (info.row, block_start(block), list(block_shape(block)) if data is None else data)
+            for info, block, data in targets
+        )
+        self._core.read(items, self._threads, report)
 
     def find_damage(self, report: Report | None) -> list[tuple[str, str | None, str]]:
         return self._core.verify(self._threads, report)

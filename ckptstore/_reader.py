@@ -11,7 +11,16 @@ from . import _core, _dtypes
 from ._errors import CorruptCheckpointError
 from ._formats.base import BLOCK_SIZE, LazyTensor
 from ._frameworks.base import TensorInfo
-from ._memory import Block, DType, HostData, NDArray, block_shape, blocks_of_size, element_count
+from ._memory import (
+    Block,
+    DType,
+    HostData,
+    NDArray,
+    as_array,
+    block_shape,
+    blocks_of_size,
+    element_count,
+)
 from ._progress import Report
 from ._text import printable, quoted
 from ._tree import nodes
@@ -64,6 +73,19 @@ class Reader(ABC):
     def _fill_block(
         self, info: TensorInfo, block: Block, array: NDArray, report: Report | None
     ) -> None: ...
+
+    def read_blocks_into(
+        self, targets: Iterable[tuple[TensorInfo, Block, HostData | None]], report: Report | None
+    ) -> None:
+        """As `read_into`, for a box of each tensor."""
+        for info, block, data in targets:
+            if data is None:
+                self.read_block(info, block)
+            else:
+                array = as_array(data, np.dtype(f"V{info.item_size}"))
+                self._fill_block(info, block, array.view(self.numpy_dtype(info)), None)
+        if report:
+            report(1, 1)
 
     def parse_section(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         """An optional section of our own index, or None. `parse` raises ValueError."""

@@ -1,20 +1,24 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
-from . import _frameworks
-from ._errors import CheckpointError, MismatchError, message_of
+from . import _filling, _frameworks
+from ._errors import CheckpointError, CheckpointNotFoundError, MismatchError, message_of
+from ._groups.group import DEFAULT_TIMEOUT, Group
+from ._groups.joining import join
 from ._location import StorageOptions, Where
 from ._matching import Load, Match
 from ._progress import Progress, ProgressSetting
-from ._reader import Reader, size_of
+from ._reader import Reader
 from ._readers import open_reader
 from ._text import printable, quoted
-from ._transfer import fill
 
+_WHAT = "restore"
 _CHANGED = "The target was changed, and is only partly restored"
 
 
@@ -50,6 +54,15 @@ def _check_fit(match: Match, path: str, strict: bool) -> None:
             + _listing("Mismatched", _mismatches(match))
             + "\nPass strict=False to restore what fits, or rename={old: new} to pair names."
         )
+
+
+def _warn_of_what_is_left(match: Match, path: str) -> None:
+    if match.left_alone:
+        warnings.warn(
+            f"{printable(path)} was saved on another number of ranks, so these were left as they "
+            f"are: {', '.join(map(quoted, match.left_alone))}",
+            stacklevel=3,
+        )
     if match.mismatched:
         warnings.warn(
             f"some values in {printable(path)} do not fit, and were not restored."
@@ -80,12 +93,16 @@ def _load_object(load: Load, state: Any, path: str) -> None:
         ) from error
 
 
-def _load_or_undo(loads: list[tuple[Load, Any]], path: str) -> None:
+def _load_or_undo(loads: list[tuple[Load, Any]], path: str, group: Group) -> None:
     undos: list[Callable[[], None]] = []
-    try:
+
+    def load_all() -> None:
         for load, state in loads:
             undos.append(load.stateful.prepare_undo(_frameworks.copy_state))
             _load_object(load, state, path)
+
+    try:
+        group.together(_WHAT, load_all)
     except BaseException:
         with _changing_the_target():
             for (load, _), undo in reversed(list(zip(loads, undos))):
@@ -96,25 +113,46 @@ def _load_or_undo(loads: list[tuple[Load, Any]], path: str) -> None:
         raise
 
 
-def _apply(reader: Reader, match: Match, atomic: bool, progress: ProgressSetting) -> Any:
-    in_place = sum(size_of(each.info) for each in match.fills)
-    total = match.new_arrays.size() + in_place * (2 if atomic else 1)
-    with Progress("Restoring", progress, total) as shown:
-        # All that can fail comes before the first change.
-        match.new_arrays.make(shown)
-        if atomic:
-            reader.read_into([(each.info, None) for each in match.fills], shown.part(in_place))
-        result = match.result()
-        loads = [(load, load.state()) for load in match.loads]
-        if atomic:
-            _load_or_undo([each for each in loads if each[0].stateful.may_refuse], reader.path)
-            loads = [each for each in loads if not each[0].stateful.may_refuse]
+def _apply(
+    reader: Reader, match: Match, atomic: bool, progress: ProgressSetting, group: Group
+) -> Any:
+    reads_twice = atomic and group.size == 1
+    total = match.new_arrays.size() + _filling.total_size(match.fills) * (2 if reads_twice else 1)
 
+    def prepare() -> tuple[Callable[[], None], Any, list[tuple[Load, Any]]]:
+        """All that can fail comes before the first change."""
+        match.new_arrays.make(shown)
+        fill: Callable[[], None] = functools.partial(_filling.fill, reader, match.fills, shown)
+        if reads_twice:
+            _filling.check(reader, match.fills, shown)
+        elif atomic:  # ranks share their storage's bandwidth, and each has only its part to hold
+            fill = _filling.fetch(reader, match.fills, shown)
+        return fill, match.result(), [(load, load.state()) for load in match.loads]
+
+    def change() -> None:
+        fill()
+        for load, state in sorted(loads, key=lambda each: each[0].stateful.loads_last):
+            _load_object(load, state, reader.path)
+
+    with Progress("Restoring", progress, total) as shown:
+        fill, result, loads = group.together(_WHAT, prepare)
+        if atomic:
+            _load_or_undo([e for e in loads if e[0].stateful.may_refuse], reader.path, group)
+            loads = [each for each in loads if not each[0].stateful.may_refuse]
         with _changing_the_target():
-            fill(reader, match.fills, shown)
-            for load, state in sorted(loads, key=lambda each: each[0].stateful.loads_last):
-                _load_object(load, state, reader.path)
+            group.together(_WHAT, change)
     return result
+
+
+def _check_same_checkpoint(opened: Sequence[Any]) -> Sequence[None]:
+    for rank, (path, attempt) in enumerate(opened):
+        if attempt != opened[0][1]:
+            raise CheckpointNotFoundError(
+                errno.ENOENT,
+                printable(f"rank 0 opened {opened[0][0]}, and rank {rank} another checkpoint, at ")
+                + f"{printable(path)}. If it was being replaced, restore again",
+            )
+    return [None] * len(opened)
 
 
 def restore(
@@ -127,6 +165,8 @@ def restore(
     threads: int | None = None,
     progress: ProgressSetting = None,
     storage_options: StorageOptions = None,
+    group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> RestoreResult:
     """Fills a state that is shaped like the saved one.
 
@@ -142,12 +182,28 @@ def restore(
         threads: How many threads read.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
         storage_options: For a URL, the options of its fsspec file system.
+        group: A torch process group, "jax" or "mpi". Every rank of it then makes the call.
+        timeout: The seconds for which a rank waits for the others.
     """
-    with open_reader(path, threads, storage_options) as reader:
-        match = Match(reader, target, rename or {})
-        _check_fit(match, reader.path, strict)
+    ranks = join(group, timeout)
+    with contextlib.ExitStack() as stack:
+        readers: list[Reader] = []
+
+        def open_here() -> list[str]:
+            readers.append(stack.enter_context(open_reader(path, threads, storage_options)))
+            return [readers[0].path, readers[0].manifest["attempt"]]
+
+        def match_here() -> Match:
+            match = Match(reader, target, rename or {}, ranks)
+            _check_fit(match, reader.path, strict)
+            return match
+
+        ranks.consult(_WHAT, open_here, _check_same_checkpoint)
+        (reader,) = readers
+        match = ranks.together(_WHAT, match_here)
+        _warn_of_what_is_left(match, reader.path)
         return RestoreResult(
-            _apply(reader, match, atomic, progress),
+            _apply(reader, match, atomic, progress, ranks),
             match.missing,
             match.unused,
             list(match.mismatched),

@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterator
 
 from . import _core
 from ._errors import message_of
+from ._groups.group import Group
 from ._progress import ProgressSetting
 from ._text import printable
 from ._writer import SaveOptions, SaveResult, Writer, logger
@@ -95,19 +96,35 @@ class Saver:
         return pending.result() if pending in _unreported else pending._result
 
     def save(
-        self, state: Any, options: Callable[[], SaveOptions], progress: ProgressSetting
+        self,
+        state: Any,
+        options: Callable[[], SaveOptions],
+        progress: ProgressSetting,
+        group: Group,
     ) -> SaveResult:
         """`options` is called once earlier saves have ended, since it may depend on them."""
         called = time.perf_counter()
-        self.wait()
-        return Writer(state, options()).write(lambda: time.perf_counter() - called, progress)
+        writer = self._next_writer(state, options, group)
+        return writer.write(lambda: time.perf_counter() - called, progress)
 
-    def save_async(self, state: Any, options: Callable[[], SaveOptions]) -> PendingSave:
+    def _next_writer(self, state: Any, options: Callable[[], SaveOptions], group: Group) -> Writer:
+        def when_idle() -> SaveOptions:
+            self.wait()
+            return options()
+
+        return Writer(state, group.together("save", when_idle), group=group)
+
+    def save_async(
+        self, state: Any, options: Callable[[], SaveOptions], group: Group
+    ) -> PendingSave:
         called = time.perf_counter()
         with self._turn():
-            self.wait()
-            writer = Writer(state, options())
-            writer.snapshot(self._arena)
+            writer = self._next_writer(state, options, group)
+            try:
+                writer.snapshot(self._arena)
+            except BaseException as error:
+                writer.give_up(error)
+                raise
             pending = PendingSave(writer, time.perf_counter() - called)
             earlier, self._pending = self._pending, pending
             if not threading.main_thread().is_alive():
@@ -118,7 +135,8 @@ class Saver:
                 return pending
             try:
                 pending._thread.start()
-            except RuntimeError:  # no thread could be made
+            except RuntimeError as error:  # no thread could be made
+                writer.give_up(error)
                 self._pending = earlier
                 raise
             return pending

@@ -2,6 +2,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from ._groups.group import DEFAULT_TIMEOUT
+from ._groups.joining import join
 from ._location import StorageOptions, Where, locate
 from ._progress import ProgressSetting
 from ._saver import PendingSave, Saver
@@ -17,10 +19,13 @@ def save(
     metadata: Mapping[Any, Any] | None = None,
     overwrite: bool = True,
     durable: bool = True,
+    compress: bool = False,
     shard_size: int = DEFAULT_SHARD_SIZE,
     threads: int | None = None,
     progress: ProgressSetting = None,
     storage_options: StorageOptions = None,
+    group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> SaveResult:
     """Writes a state to the directory `path`.
 
@@ -31,15 +36,20 @@ def save(
         metadata: A dict of plain values, which `open` reads without the state.
         overwrite: Whether a checkpoint that is already there may be replaced.
         durable: Whether to wait until the checkpoint would survive a power cut.
+        compress: Whether to compress the tensors, losslessly.
         shard_size: The most bytes of tensor data in one file.
         threads: How many threads write.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
         storage_options: For a URL, the options of its fsspec file system.
+        group: A torch process group, "jax" or "mpi". Every rank of it then makes the call.
+        timeout: The seconds for which a rank waits for the others.
     """
-    options = SaveOptions(
-        locate(path, storage_options), metadata, overwrite, durable, shard_size, threads
-    )
-    return _saver.save(state, lambda: options, progress)
+
+    def options() -> SaveOptions:
+        location = locate(path, storage_options)
+        return SaveOptions(location, metadata, overwrite, durable, shard_size, threads, compress)
+
+    return _saver.save(state, options, progress, join(group, timeout))
 
 
 def save_async(
@@ -49,18 +59,23 @@ def save_async(
     metadata: Mapping[Any, Any] | None = None,
     overwrite: bool = True,
     durable: bool = True,
+    compress: bool = False,
     shard_size: int = DEFAULT_SHARD_SIZE,
     threads: int | None = None,
     storage_options: StorageOptions = None,
+    group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> PendingSave:
     """As `save`, but returns once the state has been copied, and writes in the background.
 
     It first waits for the previous background save, and raises if that one failed.
     """
-    options = SaveOptions(
-        locate(path, storage_options), metadata, overwrite, durable, shard_size, threads
-    )
-    return _saver.save_async(state, lambda: options)
+
+    def options() -> SaveOptions:
+        location = locate(path, storage_options)
+        return SaveOptions(location, metadata, overwrite, durable, shard_size, threads, compress)
+
+    return _saver.save_async(state, options, join(group, timeout))
 
 
 def release_arena() -> None:

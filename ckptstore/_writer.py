@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from dataclasses import dataclass, field
@@ -9,13 +10,16 @@ from typing import Any, Callable, Mapping
 
 from . import _core, _frameworks
 from ._arguments import thread_count, whole_number
+from ._group_commit import GroupCommit
+from ._groups.group import ALONE, Group
 from ._layers import recording
 from ._location import Location
-from ._progress import Progress, ProgressSetting
+from ._progress import Progress, ProgressSetting, Report
 from ._text import printable, size_text
-from ._tree.encoding import Explain, encode_metadata, encode_state
+from ._tree.encoding import Encoder, Explain, encode_metadata
 
 DEFAULT_SHARD_SIZE = 4 << 30
+_VERSION_WITH_RANKS = 2
 
 logger = logging.getLogger("ckptstore")
 
@@ -25,7 +29,7 @@ class SaveResult:
     path: str
     step: int | None
     metrics: dict[str, float]
-    bytes: int  # written to disk
+    bytes: int  # written to disk, by all ranks
     stall: float  # the seconds for which the caller was held up
     seconds: float  # spent on writing and committing
 
@@ -43,67 +47,88 @@ class SaveOptions:
     durable: bool
     shard_size: int
     threads: int | None
+    compress: bool = False
+    incremental: bool = False
+    base: Location | None = None  # the checkpoint whose shards an incremental save may reuse
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     ranking: tuple[str, str] | None = None
-    before_writing: Callable[[], None] | None = None
     after_commit: Callable[[SaveResult], None] | None = None
     layers: bytes | None = None  # the record of them, if the state has no live model to give it
 
 
 class Writer:
-    """Making one refuses whatever cannot be saved; nothing is written until `write`."""
+    """Making one refuses whatever cannot be saved; no data is written until `write`."""
 
     def __init__(
-        self, state: Any, options: SaveOptions, explain: Explain = _frameworks.explain
+        self,
+        state: Any,
+        options: SaveOptions,
+        explain: Explain = _frameworks.explain,
+        group: Group = ALONE,
     ) -> None:
         self.options = options
+        self._shared: GroupCommit | None = None
+        encoded = group.together("save", lambda: self._encode(state, explain, group.rank))
+        core_options = functools.partial(self._core_options, encoded, group.rank)
+        if group.size > 1 or encoded.spread or encoded.per_rank:
+            self._shared = GroupCommit(group, options.location, encoded, core_options)
+            self._sources = self._shared.begin()
+        else:
+            self._alone = core_options()
+            self._sources = _core.Sources(tuple(encoded.sources))
+
+    def _encode(self, state: Any, explain: Explain, rank: int) -> Encoder:
+        options = self.options
         self._shard_size = whole_number("shard_size", options.shard_size, 1)
         self._threads = thread_count(options.threads)
         metadata = {} if options.metadata is None else options.metadata
         if not isinstance(metadata, Mapping):
             raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
-        objects: dict[str, Any] = {}
-        tree, sources = encode_state(state, explain, objects)
-        self._sections = {
-            "tree": tree,
-            "metadata": encode_metadata(dict(metadata), _frameworks.explain),
-        }
-        layers = options.layers or recording.record(objects)
-        if layers:
-            self._sections[recording.SECTION] = layers
-        self._sources = _core.Sources(tuple(sources))
+        self._metadata = encode_metadata(dict(metadata), _frameworks.explain)
+        return Encoder(explain, rank).encode_root(state)
+
+    def _core_options(self, encoded: Encoder, rank: int) -> _core.SaveOptions:
+        options, native = self.options, _core.SaveOptions()
+        if rank == 0:
+            sections = {"tree": encoded.tree(), "metadata": self._metadata}
+            layers = options.layers or recording.record(encoded.objects)
+            native.sections = {**sections, recording.SECTION: layers} if layers else sections
+        if encoded.per_rank:
+            native.least_version = _VERSION_WITH_RANKS
+        native.step = options.step
+        native.metrics = list(options.metrics.items())
+        native.ranking = options.ranking
+        native.overwrite = bool(options.overwrite)
+        native.durable = bool(options.durable)
+        native.shard_size = self._shard_size
+        native.compress = bool(options.compress)
+        native.incremental = bool(options.incremental)
+        native.base = options.base.key if options.base else None
+        return native
 
     def snapshot(self, arena: _core.Arena) -> None:
         """From here on, the state may change or go."""
         self._sources = arena.snapshot(self._sources, self._threads)
 
-    def _for_core(self) -> _core.SaveOptions:
-        native = _core.SaveOptions()
-        native.sections = self._sections
-        native.step = self.options.step
-        native.metrics = list(self.options.metrics.items())
-        native.ranking = self.options.ranking
-        native.overwrite = bool(self.options.overwrite)
-        native.durable = bool(self.options.durable)
-        native.shard_size = self._shard_size
-        return native
+    def give_up(self, error: BaseException) -> None:
+        """In place of `write`."""
+        if self._shared is not None:
+            self._shared.give_up(error)
+
+    def _commit(self, report: Report | None) -> _core.Manifest:
+        if self._shared is not None:
+            return self._shared.run(self._sources, self._threads, report)
+        where = self.options.location
+        return _core.save(
+            where.storage, where.key, self._sources, self._alone, self._threads, report
+        )
 
     def write(self, stall: Callable[[], float], progress: ProgressSetting) -> SaveResult:
         options = self.options
-        if options.before_writing:
-            options.before_writing()
         started = time.perf_counter()
         with Progress("Saving", progress) as shown:
-            where = options.location
-            manifest = _core.save(
-                where.storage,
-                where.key,
-                self._sources,
-                self._for_core(),
-                self._threads,
-                shown.whole(),
-            )
+            manifest = self._commit(shown.whole())
         seconds = time.perf_counter() - started
         size = manifest["stored_bytes"]
         result = SaveResult(

@@ -12,7 +12,9 @@ from .._text import type_name
 from .._tree import containers
 from .._tree.containers import Container
 from .._tree.encoding import Array, Substitute, Symbol
+from .._tree.wrappers import PerRank, Sharded
 from .base import Accessors, Framework, Stateful
+from .sharded_arrays import ShardedArrays
 
 NAMES = ("numpy", "torch", "jax", "tensorflow")
 
@@ -51,6 +53,9 @@ def _imported() -> Iterator[Framework]:
 
 def of_array(value: Any) -> Framework | None:
     found = _by_array_type.get(type(value))
+    if type(value) is Sharded:
+        inner = of_array(value.array)
+        return inner and ShardedArrays(inner)
     if found is None:
         found = next((each for each in _imported() if each.is_array(value)), None)
         if found is not None:
@@ -102,6 +107,8 @@ def explain(value: Any) -> Array | Symbol | Substitute | Container:
 
 def copy_state(state: Any) -> Any:
     """A copy of the containers and arrays in a state."""
+    if type(state) is PerRank:
+        return PerRank(copy_state(state.value), optional=state.optional)
     container = containers.take_apart(state)
     if container is not None:
         return container.rebuild([copy_state(child) for child in container.children])

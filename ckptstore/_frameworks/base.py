@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Hashable, NamedTuple
+from typing import Any, Callable, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -44,6 +44,13 @@ class Assigned(NamedTuple):
     identity: Hashable
 
 
+class Pieces(NamedTuple):
+    """An array of which this rank holds only some boxes."""
+
+    boxes: Sequence[tuple[Block, Direct | Staged | Assigned]]
+    identity: Hashable
+
+
 class Framework(ABC):
     """One framework's arrays, in and out. Methods raise Refusal for what they cannot handle."""
 
@@ -63,7 +70,7 @@ class Framework(ABC):
         """The dtype and shape that the array would be stored with."""
 
     @abstractmethod
-    def destination(self, array: Any) -> Direct | Staged | Assigned | None:
+    def destination(self, array: Any) -> Direct | Staged | Assigned | Pieces | None:
         """How to fill the array in place; None if it has to be replaced."""
 
     @abstractmethod
@@ -77,6 +84,15 @@ class Framework(ABC):
     def allocate(self, info: TensorInfo, device: Any, like: Any) -> Any:
         """An array to fill in place of calling `wrap`, where that spares a copy on the host."""
         return None
+
+    def blocks_to_read(self, info: TensorInfo, device: Any, like: Any) -> list[Block] | None:
+        """The boxes from which to `assemble` a sharded array, in place of calling `wrap`."""
+        return None
+
+    def assemble(
+        self, blocks: Sequence[NDArray], info: TensorInfo, options: Any, device: Any, like: Any
+    ) -> Any:
+        raise NotImplementedError
 
     def copy(self, array: Any) -> Any:
         """An array that later changes to this one leave alone."""

@@ -2,19 +2,31 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, Sequence, Tuple
 
 import jax
 import numpy as np
 
 from .. import _dtypes
 from .._errors import Refusal
-from .._memory import Block, DType, Memory, NDArray, Shape, block_shape, fetch_by_blocks
+from .._memory import (
+    Block,
+    DType,
+    HostData,
+    Memory,
+    NDArray,
+    Shape,
+    Spread,
+    block_shape,
+    fetch_by_blocks,
+)
 from .._tree.encoding import Array
-from .base import Framework
+from .base import Framework, TensorInfo
 from .numpy_arrays import stored_dtype
 
 _X64 = 'Call jax.config.update("jax_enable_x64", True) first'
+
+Bounds = Tuple[Tuple[int, int], ...]
 
 
 def _is_key(array: Any) -> bool:
@@ -28,8 +40,6 @@ def _check_readable(array: Any) -> None:
         raise Refusal("it is being traced. Save outside jit")
     if array.is_deleted():
         raise Refusal("its buffer was donated or deleted. Save what the step returned")
-    if not array.is_fully_addressable and not array.is_fully_replicated:
-        raise Refusal("it spans several processes. Gather it first")
 
 
 def _is_on_host(array: Any) -> bool:
@@ -48,21 +58,41 @@ def _download(shards: list[tuple[Block, Any]], dtype: DType, block: Block) -> ND
     return gathered
 
 
+def _bounds(index: Block, shape: Shape) -> Bounds:
+    """Along the axes that the index leaves out, as a random key's own are, it takes all."""
+    padded = (*index, *[slice(None)] * len(shape))
+    return tuple(axis.indices(length)[:2] for axis, length in zip(padded, shape))
+
+
+def _block(bounds: Bounds) -> Block:
+    return tuple(slice(*axis) for axis in bounds)
+
+
+def _distinct_shards(array: Any) -> dict[Bounds, Any]:
+    return {_bounds(shard.index, array.shape): shard.data for shard in array.addressable_shards}
+
+
 def _staged(array: Any) -> Memory:
     """np.asarray would make a whole copy on the host, and keep it as long as the array lives."""
-    distinct = {
-        tuple(
-            axis.indices(length)[:2] for axis, length in zip(shard.index, array.shape)
-        ): shard.data
-        for shard in array.addressable_shards
-    }
     shards = [
-        (tuple(slice(*axis) for axis in bounds), np.asarray(data) if _is_on_host(data) else data)
-        for bounds, data in distinct.items()
+        (_block(bounds), np.asarray(data) if _is_on_host(data) else data)
+        for bounds, data in _distinct_shards(array).items()
     ]
     download = functools.partial(_download, shards, array.dtype)
     fetch = fetch_by_blocks(array.shape, array.dtype.itemsize, download)
     return Memory(id(array), array.shape, (0,) * array.ndim, array, fetch)
+
+
+def _local_data(array: Any) -> HostData:
+    return np.asarray(array) if _is_on_host(array) and array.is_fully_replicated else _staged(array)
+
+
+def _data(array: Any) -> HostData | Spread:
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return _local_data(array)
+    shards = _distinct_shards(array).items()
+    pieces = [(tuple(start for start, _ in bounds), _local_data(data)) for bounds, data in shards]
+    return Spread(array.shape, pieces)
 
 
 def _fitted(data: NDArray) -> NDArray:
@@ -93,6 +123,18 @@ def _placement(device: Any, like: Any) -> Any:
     return device
 
 
+def _logical_shape(info: TensorInfo, like: Any) -> Shape:
+    return info.shape[: like.ndim] if like is not None and _is_key(like) else info.shape
+
+
+def _bounds_by_device(info: TensorInfo, sharding: Any, like: Any) -> dict[Any, Bounds]:
+    try:
+        indices = sharding.addressable_devices_indices_map(_logical_shape(info, like))
+    except (ValueError, IndexError) as error:
+        raise Refusal(f"the sharding does not fit its shape ({error})") from None
+    return {device: _bounds(index, info.shape) for device, index in indices.items()}
+
+
 @functools.lru_cache(maxsize=None)
 def _is_supported(dtype: DType) -> bool:
     try:
@@ -117,10 +159,8 @@ class JaxArrays(Framework):
             array = jax.random.key_data(array)
         elif array.weak_type and not array.shape:
             options["weak"] = True  # it decides the dtype of what the scalar is combined with
-        whole = _is_on_host(array) and array.is_fully_replicated
-        data = np.asarray(array) if whole else _staged(array)
         name, dtype = stored_dtype(array.dtype)
-        return Array(self.name, name, dtype.itemsize, data, options)
+        return Array(self.name, name, dtype.itemsize, _data(array), options)
 
     def describe(self, array: Any) -> tuple[str, Shape]:
         if _is_key(array):
@@ -137,7 +177,30 @@ class JaxArrays(Framework):
         return found
 
     def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> Any:
-        options = options or {}
+        return jax.device_put(self._value(data, options or {}, like), _placement(device, like))
+
+    def blocks_to_read(self, info: TensorInfo, device: Any, like: Any) -> list[Block] | None:
+        sharding = _placement(device, like)
+        if not isinstance(sharding, jax.sharding.Sharding):
+            return None
+        if sharding.is_fully_replicated and sharding.is_fully_addressable:
+            return None
+        return list(map(_block, dict.fromkeys(_bounds_by_device(info, sharding, like).values())))
+
+    def assemble(
+        self, blocks: Sequence[NDArray], info: TensorInfo, options: Any, device: Any, like: Any
+    ) -> Any:
+        sharding = _placement(device, like)
+        by_device = _bounds_by_device(info, sharding, like)
+        values = [self._value(block, options or {}, like) for block in blocks]
+        by_bounds = dict(zip(dict.fromkeys(by_device.values()), values))
+        on = functools.partial(jax.sharding.SingleDeviceSharding, memory_kind=sharding.memory_kind)
+        shards = [jax.device_put(by_bounds[bounds], on(each)) for each, bounds in by_device.items()]
+        shape = info.shape[: shards[0].ndim] if shards else _logical_shape(info, like)
+        dtype = {} if shards else {"dtype": like.dtype if like is not None else info.dtype}
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards, **dtype)
+
+    def _value(self, data: NDArray, options: dict[str, Any], like: Any) -> Any:
         value: Any = _fitted(data)
         if options.get("weak") and not value.shape:
             weak = jax.numpy.asarray(value.item())
@@ -148,7 +211,7 @@ class JaxArrays(Framework):
                 value = jax.random.wrap_key_data(value, impl=impl)
             except (TypeError, ValueError) as error:
                 raise Refusal(f"it is no random key of this JAX ({error})") from None
-        return jax.device_put(value, _placement(device, like))
+        return value
 
 
 FRAMEWORK = JaxArrays()

@@ -1,13 +1,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Hashable
+from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
 from .._errors import Refusal
-from .._memory import Block, DType, Memory, NDArray, Shape, fetch_by_blocks
+from .._memory import Block, DType, Memory, NDArray, Shape, fetch_by_blocks, identity_of
 from .._tree.encoding import Array
 from .base import Direct, Framework, Staged
 
@@ -28,10 +28,6 @@ def _plain(array: NDArray) -> NDArray:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise Refusal("a masked array would lose its mask. Save its .data and .mask")
     return np.asarray(array)
-
-
-def _identity(array: NDArray) -> Hashable:
-    return array.ctypes.data, array.shape, array.strides
 
 
 def _swapped(array: NDArray, dtype: DType, block: Block) -> NDArray:
@@ -64,8 +60,8 @@ class NumpyArrays(Framework):
             return None
         check_no_repeats(array.shape, array.strides)
         if stored_dtype(array.dtype)[1] == array.dtype:
-            return Direct(array, _identity(array))
-        return Staged(array.__setitem__, _identity(array))
+            return Direct(array, identity_of(array))
+        return Staged(array.__setitem__, identity_of(array))
 
     def carrier(self, dtype: str, item_size: int) -> DType:
         return _dtypes.to_numpy(dtype, item_size)

@@ -8,11 +8,11 @@ import torch
 
 from .. import _dtypes
 from .._errors import Refusal
-from .._memory import DType, Memory, NDArray, Shape
+from .._memory import DType, Memory, NDArray, Shape, Spread, block_start
 from .._text import type_name
 from .._tree.encoding import Array, Symbol
-from . import torch_staging
-from .base import Direct, Framework, Staged, TensorInfo
+from . import torch_sharding, torch_staging
+from .base import Direct, Framework, Pieces, Staged, TensorInfo
 from .numpy_arrays import check_no_repeats
 
 _DTYPES = {str(each)[6:]: each for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -26,10 +26,13 @@ _SHARED = {name for name in _DTYPES if _dtypes.is_standard(name) and name not in
 def _check_class(kind: Any) -> None:
     if "Uninitialized" in kind.__name__:
         raise Refusal("it belongs to a lazy module that has not run yet. Call the module once")
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if (
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        and not torch_sharding.is_dtensor(kind)
+    ):
         raise Refusal(
-            f"a {kind.__name__} keeps its data elsewhere, perhaps in other processes. "
-            "Pass a plain tensor, such as its .full_tensor() or .dequantize()"
+            f"a {kind.__name__} keeps its data elsewhere. Pass a plain tensor, such as its "
+            ".dequantize(), or a DTensor"
         )
 
 
@@ -80,6 +83,8 @@ class TorchArrays(Framework):
 
     def export(self, array: Any) -> Array:
         dtype = _dtype_name(array)
+        if torch_sharding.is_dtensor(type(array)):
+            return Array(self.name, dtype, array.element_size(), self._spread(array))
         # By address: .numpy() would mark the user's storage as never to be resized again.
         tensor = array.detach()
         if _is_in_host_memory(tensor):
@@ -88,10 +93,25 @@ class TorchArrays(Framework):
             memory = torch_staging.source(tensor)
         return Array(self.name, dtype, tensor.element_size(), memory)
 
+    def _spread(self, array: Any) -> Spread:
+        pieces: Any = [
+            (block_start(block), self.export(local).data)
+            for block, local in torch_sharding.pieces_of(array)
+        ]
+        return Spread(tuple(array.shape), pieces)
+
     def describe(self, array: Any) -> tuple[str, Shape]:
         return _dtype_name(array), tuple(array.shape)
 
-    def destination(self, array: Any) -> Direct | Staged:
+    def destination(self, array: Any) -> Direct | Staged | Pieces:
+        if not torch_sharding.is_dtensor(type(array)):
+            return self._local_destination(array)
+        pieces = torch_sharding.pieces_of(array)
+        boxes = [(block, self._local_destination(local)) for block, local in pieces]
+        identity = tuple((block_start(block), into.identity) for block, into in boxes)
+        return Pieces(boxes, identity or id(array))
+
+    def _local_destination(self, array: Any) -> Direct | Staged:
         tensor = array.detach()
         check_no_repeats(tensor.shape, tensor.stride())
         if not _is_in_host_memory(tensor):
@@ -109,6 +129,8 @@ class TorchArrays(Framework):
         return tensor if dtype in _SHARED else tensor.view(_DTYPES[dtype])
 
     def allocate(self, info: TensorInfo, device: Any, like: Any) -> Any:
+        if torch_sharding.is_dtensor(type(like)):
+            return torch_sharding.empty_like(like, info.shape, _DTYPES[info.dtype])
         device = device if like is None else like.device
         if device is None or torch.device(device).type == "cpu":
             return None

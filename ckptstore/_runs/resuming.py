@@ -27,7 +27,7 @@ class _Pruned(Exception):
     """A writer removed the step after it was listed, so there is a newer one."""
 
 
-def _is_damage(error: CheckpointError) -> bool:
+def is_damage(error: CheckpointError) -> bool:
     return isinstance(error, CorruptCheckpointError) or (
         isinstance(error, StorageError) and error.errno == errno.EIO
     )
@@ -71,7 +71,7 @@ def _try_newest_first(
                     raise _Pruned from error
                 cause = message_of(error)
             except CheckpointError as error:
-                if not _is_damage(error):
+                if not is_damage(error):
                     raise
                 cause = message_of(error)
             else:

@@ -9,6 +9,8 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from .._arguments import thread_count, whole_number
 from .._errors import CheckpointExistsError, CheckpointNotFoundError, StorageError, message_of
+from .._groups.group import DEFAULT_TIMEOUT
+from .._groups.joining import join
 from .._loading import load
 from .._location import Location, StorageOptions, Where, locate
 from .._progress import ProgressSetting
@@ -19,6 +21,7 @@ from .._verifying import verify
 from .._writer import DEFAULT_SHARD_SIZE, SaveOptions, SaveResult, logger
 from . import pruning
 from .directory import PINNED, StepDirectory, StoreDirectory, tag_mark
+from .leading import read_together
 from .listing import best_of, recorded_ranking
 from .resuming import from_newest_sound, read_step
 from .retention import Retention
@@ -51,11 +54,16 @@ class Store:
         keep_every: Keeps the steps that are multiples of this.
         keep_best: Keeps this many of the best steps, by the metric `monitor`.
         mode: "min" or "max": which end of `monitor` is the best.
+        incremental: Whether tensors that have not changed are linked, and not written again.
+        compress: Whether to compress the tensors, losslessly.
         on_commit: Called with the result of each save, once it is durable. After `save_async`,
-            that is on the background thread.
+            that is on the background thread. In a group, it is on rank 0 alone.
         shard_size: The most bytes of tensor data in one file.
         threads: How many threads write and read.
         storage_options: For a URL, the options of its fsspec file system.
+        group: A torch process group, "jax" or "mpi". Every rank of it then calls `save`,
+            `save_async` and `restore`; the other methods stay local.
+        timeout: The seconds for which a rank waits for the others.
     """
 
     def __init__(
@@ -67,12 +75,18 @@ class Store:
         monitor: str | None = None,
         mode: str = "min",
         *,
+        incremental: bool = False,
+        compress: bool = False,
         on_commit: Callable[[SaveResult], object] | None = None,
         shard_size: int = DEFAULT_SHARD_SIZE,
         threads: int | None = None,
         storage_options: StorageOptions = None,
+        group: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, monitor, mode)
+        self._incremental, self._compress = incremental, compress
+        self._group = join(group, timeout)
         self._on_commit = on_commit
         self._shard_size = whole_number("shard_size", shard_size, 1)
         self._threads = thread_count(threads) or None
@@ -111,7 +125,7 @@ class Store:
         A step that is already there is replaced only with `overwrite`, or if it is damaged.
         """
         options = functools.partial(self._options, step, metrics, metadata, overwrite, pin, tag)
-        return self._saver.save(state, options, progress)
+        return self._saver.save(state, options, progress, self._group)
 
     def save_async(
         self,
@@ -126,7 +140,7 @@ class Store:
     ) -> PendingSave:
         """As `save`, but returns once the state has been copied, and writes in the background."""
         options = functools.partial(self._options, step, metrics, metadata, overwrite, pin, tag)
-        return self._saver.save_async(state, options)
+        return self._saver.save_async(state, options, self._group)
 
     def wait(self) -> SaveResult | None:
         """Waits for the last background save, and returns its result or raises its failure."""
@@ -158,8 +172,13 @@ class Store:
             rename=rename,
             threads=self._threads,
             progress=progress,
+            group=self._group,
         )
-        return next(iter(self._read(step, read)), None)
+        if self._group.size == 1:
+            return next(iter(self._read(step, read)), None)
+        self._group.together("restore from a store", self.wait)
+        search = functools.partial(self._read, step)
+        return next(iter(read_together(self._group, self._directory.location, search, read)), None)
 
     def load(
         self,
@@ -304,21 +323,27 @@ class Store:
         step = whole_number("step", step, 0)
         if tag is not None:
             tag_mark(tag)
-        if not self._has_saved:
-            self._warn_of_later_steps(step)
-        directory = self._directory.at(step)
+        floats = _as_floats(metrics)
+        after_commit = None
+        if self._group.rank == 0:
+            overwrite = overwrite or self._may_replace(self._directory.at(step))
+            self._before_first_save(step)
+            after_commit = functools.partial(self._after_commit, step, pin, tag)
+        latest = self.latest_step() if self._incremental else None
         return SaveOptions(
-            directory.location,
+            self._directory.location_of(step),
             metadata,
-            overwrite=overwrite or self._may_replace(directory),
+            overwrite=overwrite,
             durable=True,
             shard_size=self._shard_size,
             threads=self._threads,
             step=step,
-            metrics=_as_floats(metrics),
+            compress=self._compress,
+            incremental=self._incremental,
+            base=None if latest is None else self._directory.location_of(latest),
+            metrics=floats,
             ranking=self._ranking(),
-            before_writing=self._make_room,
-            after_commit=functools.partial(self._after_commit, step, pin, tag),
+            after_commit=after_commit,
         )
 
     def _warn_of_later_steps(self, step: int) -> None:
@@ -329,7 +354,7 @@ class Store:
                 f"saving step {step} below step {sound[-1]} of {printable(self._directory.root)}: "
                 "retention and the next restore go by the higher one. To go back for good, move "
                 "the later steps away",
-                stacklevel=5,
+                stacklevel=2,
             )
 
     def _may_replace(self, directory: StepDirectory) -> bool:
@@ -349,10 +374,11 @@ class Store:
             "Pass overwrite=True to replace it",
         )
 
-    def _make_room(self) -> None:
-        """What a killed run left may be the very space that the first save needs."""
+    def _before_first_save(self, step: int) -> None:
         if not self._has_saved:
+            self._warn_of_later_steps(step)
             self._has_saved = True
+            # What a killed run left may be the very space that this save needs.
             self._tidy(lambda: pruning.remove_leftovers(list(self._directory.newest_first()), 0))
 
     def _after_commit(self, step: int, pin: bool, tag: str | None, result: SaveResult) -> None:

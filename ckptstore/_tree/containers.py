@@ -10,11 +10,12 @@ from typing import Any, Callable, NamedTuple, Sequence
 from .._errors import Refusal
 
 MAPPINGS = frozenset({"dict", "OrderedDict", "defaultdict", "Counter", "pytree"})
-SEQUENCES = frozenset({"list", "tuple", "deque"})
+SEQUENCES = frozenset({"list", "tuple", "deque", "ranks"})
 SETS = frozenset({"set", "frozenset"})
 KINDS = MAPPINGS | SEQUENCES | SETS | {"namedtuple"}
 
 _PLAIN = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset, collections.Counter)}
+_PLAIN["ranks"] = list
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set, tuple)}
 _MAPPING_TYPES = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _UNKEYED_TYPES = (list, tuple, collections.deque, set, frozenset)

@@ -8,11 +8,12 @@ from typing import Any, Callable, NamedTuple, Union
 import numpy as np
 
 from .._errors import Refusal, UnsupportedStateError
-from .._memory import HostData
+from .._memory import HostData, Spread
 from .._text import quoted
 from . import containers, values
 from .containers import Container
-from .names import child_names
+from .names import child_names, rank_name
+from .wrappers import PerRank
 
 MAX_DEPTH = 200
 MAX_INLINE_BYTES = 4096
@@ -22,7 +23,7 @@ class Array(NamedTuple):
     framework: str
     dtype: str
     item_size: int
-    data: HostData
+    data: HostData | Spread
     options: dict[str, Any] | None = None
 
 
@@ -53,11 +54,26 @@ def check_depth(depth: int) -> None:
         raise Refusal(f"it is nested over {MAX_DEPTH} levels deep, or contains itself")
 
 
-class _Encoder:
-    def __init__(self, explain: Explain, objects: dict[str, Any] | None = None) -> None:
+class Encoder:
+    """Its tree holds copies of all small values; its sources still point into the state."""
+
+    def __init__(self, explain: Explain, rank: int = 0) -> None:
         self._explain = explain
-        self._objects = {} if objects is None else objects
-        self.sources: list[Source] = []
+        self._rank = rank
+        self._root: Any = None
+        self.sources: list[Source] = []  # the same on every rank
+        self.spread: list[Source] = []  # each with a Spread for its data
+        self.own: list[Source] = []  # those inside a PerRank
+        # For each PerRank: this rank's node, and the list in the tree that takes every rank's.
+        self.per_rank: dict[str, tuple[Any, list[Any]]] = {}
+        self.objects: dict[str, Any] = {}  # the stateful ones
+
+    def encode_root(self, state: Any) -> Encoder:
+        self._root = self.encode(state, "", 0, None)
+        return self
+
+    def tree(self) -> bytes:
+        return _to_json(self._root)
 
     def encode(self, value: Any, name: str, depth: int, inline: str | None) -> Any:
         """`inline` names the place, if it is one that cannot hold tensors."""
@@ -72,11 +88,13 @@ class _Encoder:
                     self.sources.append((name, "uint8", 1, np.frombuffer(value, np.uint8)))
                     return ["tensor", name, type(value).__name__]
                 return encoder(value)
+            if type(value) is PerRank:
+                return self._encode_per_rank(value, name, depth + 1, inline)
             found = containers.take_apart(value) or self._explain(value)
             if isinstance(found, Array):
                 if inline:
                     raise Refusal(f"{inline} cannot hold an array. Move it, or use .tolist()")
-                self.sources.append((name, found.dtype, found.item_size, found.data))
+                self._add_tensor(name, found)
                 node = ["tensor", name, found.framework]
                 return [*node, found.options] if found.options else node
             if isinstance(found, Symbol):
@@ -86,10 +104,31 @@ class _Encoder:
             check_depth(depth + 1)
             if isinstance(found, Container):
                 return self._encode_container(value, found, name, depth + 1, inline)
-            self._objects.setdefault(name, value)
+            self.objects.setdefault(name, value)
             return self.encode(found.state, name, depth + 1, inline)
         except Refusal as refusal:
             raise UnsupportedStateError(f"cannot save {quoted(name)}: {refusal}") from None
+
+    def _add_tensor(self, name: str, array: Array) -> None:
+        data, sources = array.data, self.sources
+        if type(data) is Spread:
+            if sources is self.own:
+                raise Refusal("it spans ranks, so it cannot be in a PerRank. Move it out")
+            if all(data.shape):
+                sources = self.spread
+            else:
+                data = np.empty(data.shape, f"V{array.item_size}")
+        sources.append((name, array.dtype, array.item_size, data))
+
+    def _encode_per_rank(self, wrapper: PerRank, name: str, depth: int, inline: str | None) -> Any:
+        if inline or self.sources is self.own:
+            raise Refusal(f"{inline or 'a PerRank'} cannot hold a PerRank. Use its .value")
+        check_depth(depth)
+        common, self.sources = self.sources, self.own
+        node = self.encode(wrapper.value, rank_name(name, self._rank), depth, None)
+        self.sources = common
+        self.per_rank[name] = node, []
+        return ["ranks", None, self.per_rank[name][1]]
 
     def _encode_container(
         self, value: Any, container: Container, name: str, depth: int, inline: str | None
@@ -121,16 +160,11 @@ def _to_json(node: Any) -> bytes:
     return json.dumps(node, separators=(",", ":"), check_circular=False).encode("ascii")
 
 
-def encode_state(
-    state: Any, explain: Explain, objects: dict[str, Any] | None = None
-) -> tuple[bytes, list[Source]]:
-    """The tree holds copies of all small values; the sources still point into the state.
-
-    `objects` is given each stateful object, by its name.
-    """
-    encoder = _Encoder(explain, objects)
-    return _to_json(encoder.encode(state, "", 0, None)), encoder.sources
+def encode_state(state: Any, explain: Explain) -> tuple[bytes, list[Source]]:
+    """The tree and the tensors of a state that does not span ranks."""
+    encoded = Encoder(explain).encode_root(state)
+    return encoded.tree(), encoded.sources
 
 
 def encode_metadata(metadata: Any, explain: Explain) -> bytes:
-    return _to_json(_Encoder(explain).encode(metadata, "metadata", 0, "metadata"))
+    return _to_json(Encoder(explain).encode(metadata, "metadata", 0, "metadata"))

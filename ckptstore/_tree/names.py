@@ -42,6 +42,10 @@ def child_names(parent: str, keys: Sequence[Any] | None, count: int) -> list[str
     return [prefix + segment for segment in segments]
 
 
+def rank_name(parent: str, rank: int) -> str:
+    return f"{parent}/{rank}" if parent else str(rank)
+
+
 def renamed(name: str, rename: Mapping[str, str], used: set[str]) -> str:
     """Applies the longest rule that is the name, or a prefix of it up to a "/" or "."."""
     for old in sorted(rename, key=len, reverse=True):

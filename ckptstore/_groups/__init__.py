@@ -1,0 +1,1 @@
+"""The processes that make one call together. It knows nothing of checkpoints."""
