@@ -2,12 +2,8 @@
 
 #include <algorithm>
 
-#include "util/sizes.h"
-
 namespace ckptstore {
 namespace {
-
-constexpr uint64_t kLeastStretch = 4 * kMiB;
 
 // In order, with offsets that count from the start of the shard.
 std::vector<StoredChunk> chunks_that_start_in(uint64_t begin, uint64_t end,
@@ -53,6 +49,10 @@ void check_chunks(const ReadableFile& file, const std::vector<StoredChunk>& chun
 }
 
 }  // namespace
+
+bool is_taken_on_trust(const Shard& shard) {
+  return shard.origin && shard.origin != shard.name && shard.size > kLeastStretch;
+}
 
 uint64_t recheck(const Checkpoint& checkpoint, uint64_t shard,
                  const std::vector<const Piece*>& pieces, Buffer& buffer) {

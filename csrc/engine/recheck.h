@@ -5,11 +5,16 @@
 #include <vector>
 
 #include "engine/checkpoint.h"
+#include "util/sizes.h"
 
 namespace ckptstore {
 
 // A shard is read whole in the course of this many saves.
 constexpr uint64_t kRecheckInterval = 32;
+constexpr uint64_t kLeastStretch = 4 * kMiB;
+
+// Whether the save that lists this shard neither wrote it nor read all of it.
+bool is_taken_on_trust(const Shard& shard);
 
 // Returns where the next recheck begins. `pieces` are all those of the shard. Throws kCorrupt.
 uint64_t recheck(const Checkpoint& checkpoint, uint64_t shard,

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include "engine/recheck.h"
 #include "util/error.h"
 
 namespace ckptstore::python {
@@ -89,6 +90,11 @@ py::dict to_dict(const Manifest& manifest) {
   fields["shards"] = manifest.shards.size();
   fields["stored_bytes"] = manifest.stored_bytes();
   fields["reused_bytes"] = manifest.reused_bytes();
+  py::dict trusted;
+  for (const Shard& shard : manifest.shards) {
+    if (shard.origin) trusted[to_text(*shard.origin)] = is_taken_on_trust(shard);
+  }
+  fields["origins"] = trusted;
   return fields;
 }
 
