@@ -18,7 +18,9 @@ from ckptstore._text import size_text
 def main() -> None:
     parser = parser_for(__doc__, rounds=3)
     parser.add_argument("--size", type=float, default=1.5, help="in GB")
-    parser.add_argument("--saves", type=int, default=20, help="after the first two")
+    parser.add_argument(
+        "--saves", type=int, default=32, help="after the first two; 32 recheck every byte"
+    )
     arguments = parser.parse_args()
     work = workload.made_up("lora", int(arguments.size * 1e9))
     check_room(arguments.place, 3 * work.size, 3 * work.size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import posixpath
 import secrets
 import shutil
 from dataclasses import dataclass, replace
@@ -67,39 +66,44 @@ class Scratch:
 class RemoteScratch(Scratch):
     storage_options: Mapping[str, Any]
 
-    def _connect(self) -> tuple[Any, str]:
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[tuple[Any, str]]:
         import fsspec
 
-        system, key = fsspec.core.url_to_fs(self.location, **self.storage_options)
-        system.invalidate_cache()
-        return system, key
+        theirs = {k: v for k, v in self.storage_options.items() if k != "single_writer"}
+        try:
+            system, key = fsspec.core.url_to_fs(self.location, **theirs)
+            system.invalidate_cache()
+            yield system, key
+        except Exception as error:  # each client library has classes of its own
+            raise OSError(f"cannot use {self.location}: {error}") from error
 
     @property
     def options(self) -> dict[str, Any]:
         return {"storage_options": dict(self.storage_options)}
 
     def open(self, mode: str) -> IO[bytes]:
-        system, key = self._connect()
-        return system.open(key, mode)
+        with self._connected() as (system, key):
+            return system.open(key, mode)
 
     def path_or_stream(self, mode: str) -> ContextManager[str | IO[bytes]]:
         return self.open(mode)
 
     def remove(self) -> None:
-        system, key = self._connect()
-        if system.exists(key):
-            system.rm(key, recursive=True)
+        with self._connected() as (system, key):
+            if system.exists(key):
+                system.rm(key, recursive=True)
 
     def empty(self) -> None:
         self.remove()
-        system, key = self._connect()
-        # For the back ends that have directories. On the others this could create a bucket.
-        if system.isdir(posixpath.dirname(key)):
-            system.makedirs(key, exist_ok=True)
+        with self._connected() as (system, key):
+            # Some back ends need directories, and some would create a missing bucket.
+            if system.exists(key.partition("/")[0] or "/"):
+                system.makedirs(key, exist_ok=True)
 
     def sync(self) -> None:
         """An object is durable once its upload has ended."""
 
     def stored_bytes(self) -> int:
-        system, key = self._connect()
-        return system.du(key)
+        with self._connected() as (system, key):
+            return system.du(key)

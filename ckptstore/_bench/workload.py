@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from .. import _dtypes, _opening
+from .._location import StorageOptions, locate
 from .._memory import NDArray, Shape, element_count
 
 KINDS = ("large", "many", "lora")
@@ -114,10 +115,11 @@ class _MadeUp(Workload):
 
 @dataclass(frozen=True)
 class _Stored(Workload):
-    options: Mapping[str, Any]
+    path: str  # a URL has its password here, and not in the name
+    storage_options: StorageOptions
 
     def arrays(self) -> Iterator[tuple[str, NDArray]]:
-        with _opening.open(self.name, **self.options) as checkpoint:
+        with _opening.open(self.path, storage_options=self.storage_options) as checkpoint:
             # Renamed, because several peers take only identifiers.
             for index, name in enumerate(_numeric_names(checkpoint)):
                 yield f"t{index:06d}", checkpoint[name]
@@ -135,8 +137,9 @@ def made_up(kind: str, size: int) -> Workload:
     return _MadeUp(kind, size_of(spec), len(spec), size)
 
 
-def stored(path: str, **options: Any) -> Workload:
-    """The numeric tensors of a checkpoint in any format. `options` go to `open`."""
-    with _opening.open(path, **options) as checkpoint:
+def stored(path: str, storage_options: StorageOptions = None) -> Workload:
+    """The numeric tensors of a checkpoint in any format."""
+    location = locate(path, storage_options, keep_last_link=True)
+    with _opening.open(location) as checkpoint:
         sizes = [checkpoint.info(name).nbytes for name in _numeric_names(checkpoint)]
-    return _Stored(path, sum(sizes), len(sizes), options)
+    return _Stored(location.path, sum(sizes), len(sizes), path, storage_options)

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Callable, Sequence
 
 import click
 
@@ -20,10 +20,20 @@ from .._bench.report import (
     spread_text,
 )
 from .._bench.running import check_room, run_race
-from .._bench.scratch import Scratch
+from .._bench.scratch import RemoteScratch, Scratch
 from .._bench.trials import TITLES
-from .._text import size_text
-from .common import LOCATION, counted, json_option, print_json, print_lines, table
+from .._location import StorageOptions
+from .._text import printable, size_text
+from .common import (
+    LOCATION,
+    counted,
+    json_option,
+    located,
+    print_json,
+    print_lines,
+    storage_option,
+    table,
+)
 
 _USUAL_GB = {"large": 0.25, "many": 0.04096, "lora": 0.25}
 _USUAL_PLAN = Plan(rounds=5, seconds=55, narrows=True)
@@ -83,20 +93,32 @@ def _check_plot(context: click.Context, parameter: click.Parameter, path: str | 
     return path
 
 
-def _workload(name: str, size: float | None, options: dict[str, Any]) -> workload.Workload:
+def _workload(name: str, size: float | None, options: StorageOptions) -> workload.Workload:
     if name in workload.KINDS:
         return workload.made_up(name, int((size or _USUAL_GB[name]) * 1e9))
     if size is not None:
         raise click.UsageError(
             f"--size goes with the workloads {', '.join(workload.KINDS)}, and not with a checkpoint"
         )
-    work = workload.stored(name, **options)
+    located(name, options)  # refuses what is neither a path nor a URL
+    work = workload.stored(name, options)
     if not work.size:
-        raise click.ClickException(f"{name} has no numeric tensor data to measure with")
+        raise click.ClickException(printable(f"{work.name} has no numbers to measure with"))
     return work
 
 
-def _measure(work: workload.Workload, place: Scratch, plan: Plan, peers: Any) -> Report:
+def _place(directory: str, options: StorageOptions) -> tuple[Scratch, Callable[[str], str]]:
+    """Also a function that takes a URL's password out of a text."""
+    location = located(directory, options)
+    if location.is_local:
+        return Scratch(location.path), str
+    from .._urls.address import Address
+
+    address = Address.parse(directory)
+    return RemoteScratch(address.reveal(address.url), options or {}), address.conceal
+
+
+def _measure(work: workload.Workload, place: Scratch, plan: Plan, peers: Sequence[str]) -> Report:
     is_lora = work.name == "lora"
     check_room(place, work.size * (3 if is_lora else 1), work.size * _COPIES_IN_MEMORY)
     lineup = Lineup(work, place, installed_frameworks())
@@ -140,6 +162,7 @@ def _measure(work: workload.Workload, place: Scratch, plan: Plan, peers: Any) ->
     callback=_check_plot,
     help="Draw a chart in this .svg, .png or .pdf file.",
 )
+@storage_option
 @json_option
 def command(
     directory: str,
@@ -148,13 +171,17 @@ def command(
     rounds: int | None,
     peers: tuple[str, ...],
     plot: str | None,
+    storage_options: StorageOptions,
     as_json: bool,
 ) -> None:
-    """Time saves and loads in DIRECTORY, beside the installed peers and the hardware's limits."""
+    """Time saves and loads in DIRECTORY or at a URL, beside the installed peers."""
+    place, conceal = _place(directory, storage_options)
     try:
-        work = _workload(workload_name, size, {})
+        work = _workload(workload_name, size, storage_options)
         plan = Plan(rounds) if rounds else _USUAL_PLAN
-        report = _measure(work, Scratch(directory), plan, peers or PEER_KEYS)
+        report = _measure(work, place, plan, peers or PEER_KEYS)
+        report["path"] = located(directory, storage_options).path
+        report["failures"] = {label: conceal(text) for label, text in report["failures"].items()}
         if as_json:
             print_json(report)
         else:
@@ -162,4 +189,4 @@ def command(
         if plot:
             chart.draw([report], plot)
     except (BenchmarkError, OSError) as error:
-        raise click.ClickException(str(error)) from error
+        raise click.ClickException(printable(conceal(str(error)))) from error

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from minio_server import bucket, minio  # noqa: F401
 
 import ckptstore
 from ckptstore._bench import advice, checking, contenders, lineup, trials, workload
@@ -75,6 +76,35 @@ def test_a_checkpoint_of_one_s_own_is_a_workload(place, path):
     report = bench(place, "--workload", path, "--peer", "torch.save")
     assert (report["bytes"], report["tensors"], report["failures"]) == (12008, 3, {})
     assert [k for k, e in report["entrants"].items() if e["role"] == "peer"] == ["torch.save"]
+
+
+def flags_for(options):
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in options.items()}
+    return [f"--storage-option={key}={text}" for key, text in texts.items()]
+
+
+@pytest.mark.slow
+def test_a_url_is_measured_as_far_as_it_can_be(bucket):  # noqa: F811
+    bucket.client.put_object(Bucket=bucket.name, Key="run/kept", Body=b"kept")
+    peers = ["--peer=safetensors", "--peer=torch.save", "--peer=np.savez"]
+    report = bench(f"{bucket.url}/run", "--size", 0.001, *peers, *flags_for(bucket.options))
+    assert report["failures"] == {}
+    for label in (*OURS, "torch.save", "np.savez", "raw transfer, 4 threads"):
+        measured = set(report["results"][label]) - {"stall", "one_tensor"}
+        assert measured == {"durable_save", "cold_load"}
+    notes = " ".join(report["notes"])
+    assert "warm load" in notes
+    assert "safetensors" in notes
+    assert bucket.keys() == ["run/kept"]
+
+
+@pytest.mark.slow
+def test_wrong_credentials_are_a_clear_failure(bucket):  # noqa: F811
+    flags = flags_for({**bucket.options, "secret": "not-the-secret"})
+    done = subprocess.run([*BENCH, f"{bucket.url}/run", *flags], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert bucket.url in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.slow
