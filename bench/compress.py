@@ -123,7 +123,7 @@ def on_one_core(work: Weights, memory: Scratch, rounds: int) -> list[list[str]]:
         )
         for label, codec in CODECS.items()
     ]
-    report = measured(entrants, Plan(rounds, time_limit=60), work, memory)
+    report = measured(entrants, Plan(rounds), work, memory)
     print_failures(report)
     ours = report["results"][entrants[0].label]
 

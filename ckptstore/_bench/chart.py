@@ -53,7 +53,7 @@ def _draw_panel(axes: Any, report: Report, operation: str) -> None:
             continue
         ours, speed = _is_ours(report, label), speeds.get(label, 0)
         axes.barh(y, speed, height=0.74, color=_OURS if ours else _PEER)
-        is_inside = speed > 0.55 * top
+        is_inside = speed > 0.58 * top
         axes.text(
             speed + (-0.025 if is_inside else 0.025) * top,
             y + 0.04,

@@ -85,13 +85,14 @@ def _run_trial(connection: Connection, request: bytes) -> None:
         os._exit(0)
 
 
-def _serve(connection: Connection, module: str) -> None:
+def _serve(connection: Connection, modules: list[str]) -> None:
     os.setsid()  # Ctrl-C is for the parent, which then ends this whole group
     os.environ.update(_ENVIRONMENT)
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     with contextlib.suppress(Exception):  # the trial imports it again, and reports why it cannot
-        importlib.import_module(module)
+        for module in modules:
+            importlib.import_module(module)
     gc.freeze()  # or a child's first collection would copy every page of the server's objects
     connection.send(0)
     with contextlib.suppress(EOFError):
@@ -114,10 +115,10 @@ def _failure(phase: _Phase, status: int, time_limit: float | None) -> Failure:
 
 
 class _Server:
-    def __init__(self, module: str) -> None:
+    def __init__(self, modules: list[str]) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, module))
+        self._process = context.Process(target=_serve, args=(theirs, modules))
         self._process.start()
         theirs.close()
 
@@ -154,9 +155,10 @@ class _Server:
 
 
 class Servers:
-    """One for each slow import."""
+    """One for each slow import. All of them also import `shared`."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: Iterable[str] = ()) -> None:
+        self._shared = list(shared)
         self._servers: dict[str, _Server] = {}
 
     def __enter__(self) -> Servers:
@@ -170,7 +172,7 @@ class Servers:
         """Returns when all are idle."""
         new = set(modules) - set(self._servers)
         for module in new:
-            self._servers[module] = _Server(module)
+            self._servers[module] = _Server([*self._shared, module])
         for module in new:
             self._servers[module].wait_until_ready()
 

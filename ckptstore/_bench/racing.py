@@ -39,7 +39,7 @@ class Plan:
     rounds: int
     seconds: float | None = None  # after two rounds, none begins that would end later than this
     narrows: bool = False  # whether a peer drops out of operations in which it is far behind
-    time_limit: float = 5  # for one operation of a peer
+    time_limit: float = 60  # for one operation of a peer
     longer_limits: Mapping[str, float] = field(default_factory=dict)  # by label
     keeps_files: bool = False  # so that a peer can go on loading without saving again
 

@@ -51,8 +51,9 @@ def _termination_as_interrupt() -> Iterator[None]:
 
 def run_race(race: Race, place: Scratch, at_each_step: Callable[[], None] = lambda: None) -> None:
     """However it ends, short of a SIGKILL, it leaves no process and nothing in `place`."""
+    servers = Servers(place.client_modules())
     try:
-        with _termination_as_interrupt(), place.temporary() as scratch, Servers() as servers:
+        with _termination_as_interrupt(), place.temporary() as scratch, servers:
             for step in race.run(servers, scratch):
                 at_each_step()
                 _show(step)

@@ -25,6 +25,9 @@ class Scratch:
         """What ckptstore's calls need to reach it."""
         return {}
 
+    def client_modules(self) -> list[str]:
+        return []
+
     def __truediv__(self, name: str) -> Scratch:
         return replace(self, location=f"{self.location.rstrip('/')}/{name}")
 
@@ -81,6 +84,10 @@ class RemoteScratch(Scratch):
     @property
     def options(self) -> dict[str, Any]:
         return {"storage_options": dict(self.storage_options)}
+
+    def client_modules(self) -> list[str]:
+        with self._connected() as (system, _):
+            return [type(system).__module__]
 
     def open(self, mode: str) -> IO[bytes]:
         with self._connected() as (system, key):

@@ -36,7 +36,7 @@ from .common import (
 )
 
 _USUAL_GB = {"large": 0.25, "many": 0.04096, "lora": 0.25}
-_USUAL_PLAN = Plan(rounds=5, seconds=55, narrows=True)
+_USUAL_PLAN = Plan(rounds=5, seconds=55, narrows=True, time_limit=5)
 _INCREMENTAL_SAVES = 3
 # The state, and twice as much for a load through the page cache.
 _COPIES_IN_MEMORY = 3

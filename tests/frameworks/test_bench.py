@@ -210,7 +210,7 @@ def test_a_peer_that_hangs_crashes_or_loads_wrongly_is_reported_and_dropped(plac
         entrant("crashing", crashing),
         entrant("wrong", functools.partial(trials.library_trial, Forgetful, "numpy", work)),
     ]
-    race = Race(entrants, Plan(2, time_limit=60, longer_limits={"hanging": 0.5}))
+    race = Race(entrants, Plan(2, longer_limits={"hanging": 0.5}))
     run_race(race, Scratch(str(place)))
     assert race.failures["hanging"] == ("cold_load", "it took over 0.5 s", 0.5)
     assert race.failures["crashing"][:2] == ("save", "it was ended: Killed")
