@@ -34,7 +34,13 @@ bool is_filled_with(const std::byte* data, float value) {
 }  // namespace
 
 const std::vector<Way>& every_way() {
-  static const std::vector<Way> ways{{}, {"three ranks", false, false, 3}};
+  static const std::vector<Way> ways{
+      {},
+      {"compressed", true, false, 1},
+      {"incremental", false, true, 1},
+      {"three ranks", false, false, 3},
+      {"two ranks, compressed and incremental", true, true, 2},
+  };
   return ways;
 }
 
@@ -55,6 +61,9 @@ size_t save_version(const Way& way, const std::vector<Disk>& clients, int versio
   };
   SaveOptions options;
   options.shard_size = kLength * sizeof(float);
+  options.compress = way.compress;
+  options.incremental = way.incremental;
+  if (way.incremental) options.base = kPath;
   const Workers workers{1, nullptr};
 
   std::atomic<size_t> acknowledged{0};

@@ -1,6 +1,7 @@
 """The ways of saving that are put through faults: ours, other libraries' and a careless one."""
 
 import importlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -36,7 +37,8 @@ class Plain(Contender):
         self.options = options
 
     def saver(self, root, group=None):
-        return lambda _, state: ckptstore.save(root / "checkpoint", state, **self.options)
+        path = root / "checkpoint"
+        return lambda _, state: ckptstore.save(path, state, group=group, **self.options)
 
     def load(self, root):
         return ckptstore.load(root / "checkpoint")
@@ -51,8 +53,12 @@ class Background(Plain):
 class Retaining(Plain):
     """Keeps one step, so that every save deletes the only other copy."""
 
+    @property
+    def history(self):
+        return 2 if self.options.get("incremental") else 1
+
     def saver(self, root, group=None):
-        return ckptstore.Store(root / "run", keep_last=1, **self.options).save
+        return ckptstore.Store(root / "run", keep_last=1, group=group, **self.options).save
 
     def load(self, root):
         store = ckptstore.Store(root / "run")
@@ -62,6 +68,36 @@ class Retaining(Plain):
 
     def tidy(self, root):
         ckptstore.Store(root / "run", keep_last=1).prune()
+
+
+class OnTwoRanks(Contender):
+    """Each holds half of every weight."""
+
+    ranks = 2
+
+    def __init__(self, each):
+        self._each = each
+        self.history, self.load = each.history, each.load
+
+    def prepare(self):
+        _import_torch()
+
+    def join(self, rank, meeting):
+        import torch.distributed as distributed
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+        return distributed.group.WORLD
+
+    def saver(self, root, group=None):
+        def own_half(array):
+            if group is None or len(array) == 1:
+                return array
+            half = np.split(array, 2)[group.rank()]
+            return ckptstore.Sharded(half, (group.rank() * len(half),), array.shape)
+
+        save = self._each.saver(root, group)
+        return lambda version, state: save(version, {n: own_half(a) for n, a in state.items()})
 
 
 class Converted(Contender):
@@ -180,9 +216,17 @@ def ours(**options):
         "save": Plain(**options),
         "save_async": Background(**options),
         "Store, keep_last=1": Retaining(**options),
+        "Store, incremental": Retaining(incremental=True, **options),
+        "save, compressed": Plain(compress=True, **options),
     }
 
 
+GROUPS = {
+    "save, on 2 ranks": OnTwoRanks(Plain()),
+    "Store, incremental, compressed, on 2 ranks": OnTwoRanks(
+        Retaining(incremental=True, compress=True)
+    ),
+}
 CONVERSIONS = {
     "convert, to one file": Converted("model.safetensors"),
     "convert, to shards": Converted("model", shards=2),

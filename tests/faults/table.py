@@ -77,7 +77,8 @@ def main():
     if os.geteuid() != 0:
         parser.error("mounting file systems needs root")
     started = time.monotonic()
-    losers = print_table({**contenders.ours(), **contenders.CONVERSIONS}, contenders.PEERS, scale)
+    ours = {**contenders.ours(), **contenders.GROUPS, **contenders.CONVERSIONS}
+    losers = print_table(ours, contenders.PEERS, scale)
     print(f"took {time.monotonic() - started:.0f} s", file=sys.stderr)
     if losers:
         sys.exit("ckptstore lost data: " + "; ".join(losers))

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from . import contenders, disks, table, trials
+from .processes import in_child
 from .trials import ABSENT, KEPT, ROLLED_BACK, UNREADABLE, WRONG
 
 pytestmark = pytest.mark.slow
@@ -36,6 +37,19 @@ def test_no_full_disk_loses_a_save(apart, name):
 @pytest.mark.parametrize("name", ALL)
 def test_no_power_cut_loses_a_save(apart, name):
     assert apart(trials.cut_power, ALL[name], CUTS) == {KEPT: CUTS}
+
+
+def on_ranks(contender, counts):
+    contender.prepare()
+    return {trial: in_child(trial, contender, count) for trial, count in counts.items()}
+
+
+@needs_root
+@pytest.mark.parametrize("name", contenders.GROUPS)
+def test_no_fault_loses_a_save_by_several_ranks(apart, name):
+    counts = {trials.flip_bits: 50, trials.kill: 10, trials.fill_disk: 6, trials.cut_power: CUTS}
+    results = apart(on_ranks, contenders.GROUPS[name], counts)
+    assert not table.has_losses(results), results
 
 
 def test_flips_and_kills_catch_a_careless_writer(apart):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -72,6 +73,25 @@ def test_without_any_one_sync_some_cut_does_harm(in_memory, name):
         # They sync both ends of a rename from or to a directory of their own; here one is enough.
         spare = [path for path in spare if path.suffix]
     assert spare == []
+
+
+def cut_after_a_save_to_a_copy(contender):
+    """Returns the harm, and how many files the save linked."""
+    original, root = Path(tempfile.mkdtemp()), Path(tempfile.mkdtemp())
+    for version in range(1, contender.history + 1):
+        contender.saver(original)(version, state_of(version, SMALL))
+    recording = Recording(root)
+    with shim.watching(root, recording.observe):
+        shutil.copytree(original, root, dirs_exist_ok=True)
+        copied = {file.stat().st_ino for file in root.rglob("ckpt-*")}
+        save_versions(contender, root, recording, [version + 1])
+    linked = copied & {file.stat().st_ino for file in root.rglob("ckpt-*")}
+    outcomes = recording.outcomes(contender, start=len(recording.events) - 1)
+    return set(harm_in(outcomes)), len(linked)
+
+
+def test_a_linked_shard_is_durable_though_the_store_was_copied_without_syncs(in_memory):
+    assert in_memory(cut_after_a_save_to_a_copy, OURS["Store, incremental"]) == (set(), 1)
 
 
 def end_at_sync(contender, failing, is_fatal):
