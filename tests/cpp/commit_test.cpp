@@ -8,6 +8,7 @@
 #include "check.h"
 #include "engine/cleanup.h"
 #include "engine/survey.h"
+#include "format/file_names.h"
 #include "versions.h"
 
 namespace ckptstore {
@@ -96,6 +97,18 @@ void fail_each_operation(const Way& way, const Moment& start, int version, const
 }
 
 }  // namespace
+
+TEST(each_way_of_saving_does_what_it_says) {
+  for_every_way([](const Way& way) {
+    const Disk disk = disk_with(way, kOld);
+    std::atomic<size_t> links{0};
+    disk->after = [&](const std::string& operation) { links += operation == "duplicate" ? 1 : 0; };
+    save_version(way, disk, kNew);
+    CHECK(links == (way.incremental ? way.ranks : 0));
+    const std::vector<std::string> names = disk->list(kPath);
+    CHECK(std::any_of(names.begin(), names.end(), is_compressed_shard) == way.compress);
+  });
+}
 
 TEST(a_crash_leaves_the_old_or_the_new_and_an_acknowledged_save_survives) {
   for_every_way([](const Way& way) {

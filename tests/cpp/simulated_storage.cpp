@@ -202,8 +202,7 @@ void SimulatedStorage::replace(const std::string& from, const std::string& to) {
 bool SimulatedStorage::duplicate(const std::string& from, const std::string& to) {
   bool linked = false;
   change("duplicate", [&] {
-    linked = has_hard_links && find(from) != kNoNode && find(to) == kNoNode &&
-             find(parent_path(to)) != kNoNode;
+    linked = find(from) != kNoNode && find(to) == kNoNode && find(parent_path(to)) != kNoNode;
     if (!linked) return;
     assign(to, find(from));
     disk_->nodes[find(to)].synced = true;

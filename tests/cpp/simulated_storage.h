@@ -21,7 +21,6 @@ class SimulatedStorage : public Storage {
   Hook before;
   Hook after;
   bool claims_look_free = false;
-  bool has_hard_links = true;
 
   // The same files, as another process has them: with hooks of its own.
   std::shared_ptr<SimulatedStorage> client() const;
