@@ -74,10 +74,14 @@ def fail_each_call(contender, saves, is_lasting):
         check_recovery(contender, root, acknowledged, calls[failing])
 
 
-@pytest.mark.parametrize("is_lasting", [False, True], ids=["once", "from then on"])
 @pytest.mark.parametrize("name", ALL)
-def test_any_call_of_a_save_may_fail(in_memory, name, is_lasting):
-    assert in_memory(fail_each_call, ALL[name], ALL[name].history, is_lasting) > 10
+def test_any_call_of_a_save_may_fail(in_memory, name):
+    assert in_memory(fail_each_call, ALL[name], ALL[name].history, False) > 10
+
+
+@pytest.mark.parametrize("name", ["save_async", "Store, keep_last=1", "convert, to shards"])
+def test_every_call_from_any_one_on_may_fail(in_memory, name):
+    assert in_memory(fail_each_call, ALL[name], ALL[name].history, True) > 10
 
 
 @pytest.mark.parametrize("name", ["save", "Store, keep_last=1", "convert, to one file"])

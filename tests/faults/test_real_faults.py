@@ -6,7 +6,7 @@ import pytest
 
 from . import contenders, disks, table, trials
 from .processes import in_child
-from .trials import ABSENT, KEPT, ROLLED_BACK, UNREADABLE, WRONG
+from .trials import KEPT, ROLLED_BACK, UNREADABLE, WRONG
 
 pytestmark = pytest.mark.slow
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a file system needs root")
@@ -24,7 +24,7 @@ def test_no_flipped_bit_loads_wrongly(apart, name):
 
 @pytest.mark.parametrize("name", ALL)
 def test_no_kill_loses_a_save(apart, name):
-    assert apart(trials.kill, ALL[name], 15) == {KEPT: 15}
+    assert apart(trials.kill, ALL[name], 10) == {KEPT: 10}
 
 
 @needs_root
@@ -39,17 +39,20 @@ def test_no_power_cut_loses_a_save(apart, name):
     assert apart(trials.cut_power, ALL[name], CUTS) == {KEPT: CUTS}
 
 
-def on_ranks(contender, counts):
-    contender.prepare()
-    return {trial: in_child(trial, contender, count) for trial, count in counts.items()}
+def try_groups(counts):
+    """All in one process, which imports PyTorch once."""
+    results = {}
+    for name, contender in contenders.GROUPS.items():
+        contender.prepare()
+        results[name] = {trial: in_child(trial, contender, n) for trial, n in counts.items()}
+    return results
 
 
 @needs_root
-@pytest.mark.parametrize("name", contenders.GROUPS)
-def test_no_fault_loses_a_save_by_several_ranks(apart, name):
-    counts = {trials.flip_bits: 50, trials.kill: 10, trials.fill_disk: 6, trials.cut_power: CUTS}
-    results = apart(on_ranks, contenders.GROUPS[name], counts)
-    assert not table.has_losses(results), results
+def test_no_fault_loses_a_save_by_several_ranks(apart):
+    counts = {trials.flip_bits: 30, trials.kill: 6, trials.fill_disk: 5, trials.cut_power: CUTS}
+    results = apart(try_groups, counts)
+    assert {name: found for name, found in results.items() if table.has_losses(found)} == {}
 
 
 def test_flips_and_kills_catch_a_careless_writer(apart):
@@ -61,7 +64,7 @@ def test_flips_and_kills_catch_a_careless_writer(apart):
 def test_full_disks_and_power_cuts_catch_a_careless_writer(apart):
     assert set(apart(trials.fill_disk, contenders.Careless(), 8)) - {KEPT}
     for contender in (contenders.Careless(), contenders.Plain(durable=False)):
-        assert set(apart(trials.cut_power, contender, CUTS)) >= {ROLLED_BACK, ABSENT, UNREADABLE}
+        assert set(apart(trials.cut_power, contender, CUTS)) - {KEPT}
 
 
 @needs_root

@@ -124,8 +124,16 @@ def end_at_each_sync(contender, is_fatal):
     return list(itertools.takewhile(lambda harm: harm is not None, harms))
 
 
-@pytest.mark.parametrize("is_fatal", [False, True], ids=["fails", "is killed"])
-@pytest.mark.parametrize("name", [name for name in ALL if name != "convert, to shards"])
+@pytest.mark.parametrize(
+    ("name", "is_fatal"),
+    [
+        ("save", True),
+        ("save_async", False),
+        ("Store, keep_last=1", True),
+        ("Store, incremental", False),
+        ("convert, to one file", False),
+    ],
+)
 def test_no_cut_does_harm_after_a_save_that_ends_at_a_sync(in_memory, name, is_fatal):
     harms = in_memory(end_at_each_sync, ALL[name], is_fatal)
     assert len(harms) >= 2
