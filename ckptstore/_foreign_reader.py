@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
-from pathlib import Path
 from typing import Any, Iterable, Sequence
 
 import numpy as np
 
 from . import _core
 from ._errors import ConversionError, Refusal, UnsupportedStateError
+from ._files.paths import StoredPath
 from ._formats.base import Format, LazyTensor
 from ._formats.blaming import blaming
 from ._formats.flattening import mapped
@@ -33,20 +32,15 @@ def _explain(value: Any) -> Array:
     return Array(value.framework, value.dtype, value.item_size, value, value.options)  # type: ignore[arg-type]
 
 
-def _size_on_disk(path: Path) -> int:
-    files = path.rglob("*") if path.is_dir() else [path]
-    return sum(file.stat().st_size for file in files if file.is_file())
-
-
 class ForeignReader(Reader):
-    def __init__(self, path: Path, format: Format, threads: int) -> None:
+    def __init__(self, path: StoredPath, format: Format, threads: int) -> None:
         self.path, self.format = str(path), format.name
-        self._threads = threads
+        self._source, self._threads = path, threads
         self._tensors: list[LazyTensor] = []
         self._infos: dict[str, TensorInfo] = {}
         self._rows: dict[int, int] = {}
         self._plain_rows: dict[int, int] = {}
-        self._plain: _core.PlainFiles | None = _core.PlainFiles(_core.posix_storage())
+        self._plain: _core.PlainFiles | None = _core.PlainFiles(path.location.storage)
         self._last_read: tuple[int, NDArray] | None = None
         with contextlib.ExitStack() as stack, blaming(path):
             self._contents = format.read(path, stack)
@@ -67,20 +61,22 @@ class ForeignReader(Reader):
             if tensor.extent is not None:
                 file, offset = tensor.extent
                 self._plain_rows[row] = len(self._plain_rows)
-                self._files.add(name, tensor.item_size, tensor.shape, os.fsencode(file), offset)
+                self._files.add(name, tensor.item_size, tensor.shape, file.location.key, offset)
 
     @functools.cached_property
     def manifest(self) -> _core.Manifest:  # type: ignore[override]
-        path = Path(self.path)
+        path = self._source
+        with blaming(path):
+            stored_bytes = sum(file.size() for file in path.files())
         return {
             "attempt": "",
-            "time": (path if path.exists() else path.parent).stat().st_mtime,
+            "time": path.modified() or path.parent.modified() or 0.0,
             "step": None,
             "metrics": {},
             "ranking": None,
             "tensors": len(self._infos),
             "shards": 0,
-            "stored_bytes": _size_on_disk(path) or sum(tensor.size for tensor in self._tensors),
+            "stored_bytes": stored_bytes or sum(tensor.size for tensor in self._tensors),
         }
 
     @property
@@ -112,7 +108,7 @@ class ForeignReader(Reader):
         """In any memory order."""
         if self._plain is None:
             raise self._closed()
-        with blaming(Path(self.path), info.name):
+        with blaming(self._source, info.name):
             array = np.asarray(self._tensors[info.row].read())
             if array.shape != info.shape or array.itemsize != info.item_size:
                 raise ValueError(f"it turned out to be {array.dtype}{list(array.shape)}")
@@ -174,7 +170,7 @@ class ForeignReader(Reader):
             self._files.read((item,), self._threads, report)
             return
         if tensor.read_block is not None:
-            with blaming(Path(self.path), info.name):
+            with blaming(self._source, info.name):
                 array[...] = tensor.read_block(block)
         else:
             # Blocks are mostly asked for in a row, so the tensor is read once for all of them.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from . import _formats
 from ._arguments import thread_count
 from ._errors import CheckpointNotFoundError
+from ._files.paths import StoredPath
 from ._foreign_reader import ForeignReader
+from ._formats import backups
 from ._formats.base import Contents, LazyTensor
 from ._location import StorageOptions, Where, locate
 from ._native_reader import NativeReader
@@ -28,7 +29,9 @@ def open_reader(
         # Our shards are safetensors files, and must not pass for a checkpoint without their index.
         if location.survey()[0] in ("unfinished", "orphaned"):
             raise
-        foreign = Path(locate(path, storage_options, keep_last_link=True).path)
+        if location.is_local:
+            location = locate(path, keep_last_link=True)
+        foreign = backups.to_read(StoredPath(location).for_reading())
         found = _formats.recognise(foreign)
         if found is None:
             raise

@@ -2,13 +2,14 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from pathlib import Path
 from typing import Any
 
 import click
 
 from .._conversion.converting import OmissionWarning, convert, target_format
 from .._conversion.editing import float_dtype
+from .._files.paths import StoredPath
+from .._location import locate
 from .._text import quoted, size_text
 from .common import LOCATION, counted, json_option, print_json, print_lines
 
@@ -54,7 +55,7 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
     if options["like"] is None and (options["mapping"] or not options["strict"]):
         raise click.UsageError("--mapping and --no-strict need --like")
     try:
-        target_format(Path(destination), options["to"])
+        target_format(StoredPath(locate(destination)), options["to"])
         if options["dtype"] is not None:
             float_dtype(options["dtype"])
     except ValueError as error:

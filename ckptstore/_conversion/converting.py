@@ -3,27 +3,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from pathlib import Path
 from typing import Any, Iterable, Mapping
 
 from .. import _formats
-from .._arguments import PathLike, resolve_path, whole_number
+from .._arguments import PathLike, whole_number
 from .._errors import ConversionError
+from .._files.paths import StoredPath
 from .._formats.base import Contents, LazyTensor, Output, Writer
 from .._formats.flattening import mapped
+from .._formats.weights import tensors_in, weights_of
 from .._layers import recording
-from .._layers.report import Report
-from .._layers.stored import StoredModel
 from .._loading import selected
-from .._location import locate
+from .._location import StorageOptions, locate
 from .._memory import NDArray
 from .._progress import Progress, ProgressSetting
 from .._reader import Reader
 from .._readers import contents_of, open_reader
 from .._text import printable, quoted
+from .._transferring.report import Report
+from .._transferring.stored import StoredModel
 from . import editing
 from .native_writing import write_native
-from .publishing import check_is_free, publish, refuse_to_replace
+from .publishing import check_destination, publish, refuse_to_replace
 from .relayering import relayered
 
 NATIVE = "ckptstore"
@@ -45,7 +46,7 @@ def writers() -> dict[str, Writer]:
     return {each.writer.name: each.writer for each in _formats.all_formats() if each.writer}
 
 
-def target_format(path: Path, to: str | None) -> str:
+def target_format(path: StoredPath, to: str | None) -> str:
     known = [NATIVE, *writers()]
     if to is not None:
         if to not in known:
@@ -61,11 +62,9 @@ def target_format(path: Path, to: str | None) -> str:
 
 def _edited(contents: Contents, weights_only: bool, rename: Mapping[str, str] | None) -> Contents:
     if weights_only:
-        state = editing.weights_of(contents)
-        kept = set(editing.tensors_in(state).values())
-        gone = [
-            name for name, each in editing.tensors_in(contents.state).items() if each not in kept
-        ]
+        state = weights_of(contents)
+        kept = set(tensors_in(state).values())
+        gone = [name for name, each in tensors_in(contents.state).items() if each not in kept]
         if gone:
             contents.notes.append(f"{len(gone)} tensors are not weights, such as {quoted(gone[0])}")
         contents.state, contents.weights = state, None
@@ -99,7 +98,7 @@ def _reporting(state: Any, progress: Progress) -> Any:
 def _write(
     reader: Reader,
     contents: Contents,
-    path: Path,
+    path: StoredPath,
     to: str,
     force: bool,
     shard_size: int | None,
@@ -109,25 +108,25 @@ def _write(
     step, metrics = reader.manifest["step"], reader.manifest["metrics"]
     if to == NATIVE:
         write_native(
-            contents, str(path), force, shard_size, step=step, metrics=metrics, layers=record
+            contents, path.location, force, shard_size, step=step, metrics=metrics, layers=record
         )
         return {}
     omitted = {} if step is None else {"the step and metrics": "the format has no place for them"}
     writer = writers()[to]
 
-    def write(staged: Path) -> None:
+    def write(staged: StoredPath) -> None:
         writer.write(contents, Output(staged, path.name, shard_size, omitted.__setitem__))
 
     publish(path, writer, force, write)
     return omitted
 
 
-def _check_destination(path: Path, to: str, force: bool) -> None:
-    holds_native = locate(path).survey()[0] == "committed"
+def _check(path: StoredPath, to: str, force: bool) -> None:
+    holds_native = path.location.survey()[0] == "committed"
     if to != NATIVE:
         if holds_native:  # it would go on being what the path loads as
             refuse_to_replace(path / "manifest.json", "Choose another directory")
-        check_is_free(path, writers()[to], force)
+        check_destination(path, writers()[to], force)
     elif holds_native and not force:
         refuse_to_replace(path)
 
@@ -148,6 +147,7 @@ def convert(
     force: bool = False,
     dry_run: bool = False,
     progress: ProgressSetting = None,
+    storage_options: StorageOptions = None,
 ) -> ConvertReport:
     """Writes a checkpoint of any format that ckptstore reads in another, a tensor at a time.
 
@@ -164,19 +164,20 @@ def convert(
         force: Whether to replace an earlier output.
         dry_run: Whether to stop before writing. What a format would omit is not known then.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
+        storage_options: For fsspec. They apply to whichever of `src`, `dst` and `like` are URLs.
     """
-    path = Path(resolve_path(dst, keep_last_link=True))
+    path = StoredPath(locate(dst, storage_options, keep_last_link=True))
     to = target_format(path, to)
     dtype = None if dtype is None else editing.float_dtype(dtype)
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size, 1)
     if like is None and (mapping is not None or not strict):
         raise ValueError("mapping and strict are about pairing layers with those of like")
-    _check_destination(path, to, force)
+    _check(path, to, force)
 
     with contextlib.ExitStack() as stack:
         layers: Report | None
         if like is None:
-            reader, layers = stack.enter_context(open_reader(src)), None
+            reader, layers = stack.enter_context(open_reader(src, None, storage_options)), None
             tree = None if select is None else selected(reader, reader.tree(), select)
             contents = contents_of(reader, tree)
             record = reader.parse_section(recording.SECTION, bytes) if to == NATIVE else None
@@ -191,7 +192,7 @@ def convert(
         contents = _edited(contents, weights_only, rename)
         if dtype is not None:
             contents.state = editing.with_dtype(contents.state, dtype)
-        tensors = editing.tensors_in(contents.state)
+        tensors = tensors_in(contents.state)
         if not tensors:
             raise ConversionError(f"there are no tensors to convert in {printable(reader.path)}")
         size = sum(tensor.size for tensor in set(tensors.values()))

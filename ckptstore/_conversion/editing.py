@@ -12,51 +12,12 @@ import numpy as np
 
 from .. import _dtypes
 from .._errors import ConversionError
-from .._formats.base import Contents, Damaged, LazyTensor
+from .._formats.base import Damaged, LazyTensor
 from .._formats.flattening import Keys, leaves, mapped, nested
 from .._memory import DType, NDArray
 from .._text import quoted
 from .._tree import containers
 from .._tree.names import child_names, renamed
-
-# Keys under which training scripts keep the model, most telling first.
-_MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights")
-_TRAINING_KEY = re.compile(
-    r"(opt|optim|optimi[sz]er|(lr_)?sched(uler)?|(grad_|amp_)?scaler|rng|random|loops|callbacks"
-    r"|(data_?)?loader|(global_)?step|epoch)s?(_state|_states|_state_dict)?"
-)
-
-
-def _only_tensors(state: Any) -> Any:
-    """None if there are none."""
-    container = containers.take_apart(state)
-    if container is None:
-        return state if isinstance(state, LazyTensor) else None
-    children = [_only_tensors(child) for child in container.children]
-    if all(child is None for child in children):
-        return None
-    if not isinstance(state, dict):
-        return container.rebuild(children)
-    rebuilt = container.rebuild(children)
-    for key in [key for key, child in rebuilt.items() if child is None]:
-        del rebuilt[key]
-    return rebuilt
-
-
-def weights_of(contents: Contents) -> Any:
-    """The model's own tensors, out of whatever holds them."""
-    if contents.weights is not None:
-        return _only_tensors(contents.weights)
-    state = _only_tensors(contents.state)
-    if isinstance(state, dict):
-        holder = next((key for key in _MODEL_KEYS if isinstance(state.get(key), dict)), None)
-        if holder is not None:
-            return (
-                weights_of(Contents(state[holder])) if "weights" in state[holder] else state[holder]
-            )
-        for key in [key for key in state if _TRAINING_KEY.fullmatch(str(key))]:
-            del state[key]
-    return state
 
 
 def _walk(state: Any, name: str, keys: Keys) -> Iterator[tuple[str, Keys, Any, bool]]:

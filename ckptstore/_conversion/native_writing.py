@@ -6,11 +6,11 @@ from typing import Any
 
 from .. import _frameworks
 from .._formats.base import Contents, LazyTensor
-from .._location import locate
+from .._formats.weights import tensors_in
+from .._location import Location
 from .._memory import Block, Memory, NDArray, fetch_by_blocks
 from .._tree.encoding import Array
 from .._writer import DEFAULT_SHARD_SIZE, SaveOptions, Writer
-from .editing import tensors_in
 
 
 class _Blocks:
@@ -38,11 +38,11 @@ class _Blocks:
 
 
 def write_native(
-    contents: Contents, path: str, force: bool, shard_size: int | None, **fields: Any
+    contents: Contents, location: Location, force: bool, shard_size: int | None, **fields: Any
 ) -> None:
     """`fields` are further SaveOptions."""
     has_blocks = all(tensor.read_block for tensor in tensors_in(contents.state).values())
     threads = None if has_blocks else 1  # so that each tensor is read once, and alone
     size = shard_size or DEFAULT_SHARD_SIZE
-    options = SaveOptions(locate(path), contents.metadata, force, True, size, threads, **fields)
+    options = SaveOptions(location, contents.metadata, force, True, size, threads, **fields)
     Writer(contents.state, options, _Blocks().explain).write(lambda: 0, progress=False)

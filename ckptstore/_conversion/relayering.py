@@ -12,11 +12,11 @@ from .._formats.base import Contents, LazyTensor
 from .._formats.flattening import mapped
 from .._layers import recording
 from .._layers.base import Arrays
-from .._layers.report import Report
-from .._layers.sides import Side, live_side, refusing
-from .._layers.stored import StoredModel, part_of
-from .._layers.transferring import is_path, plan_with
 from .._memory import NDArray
+from .._transferring.report import Report
+from .._transferring.sides import Side, is_path, live_side, refusing
+from .._transferring.stored import StoredModel, part_of
+from .._transferring.transfers import plan_with
 
 _ARRAY_KINDS = {"torch": "torch", "flax": "jax"}
 
@@ -36,7 +36,7 @@ def _lazy(array: NDArray, framework: str, options: Any = None) -> LazyTensor:
 def _like_live(target: Side, to: str, values: Arrays) -> tuple[Contents, bytes | None]:
     assert target.model is not None
     whole = {key: values[key] if key in values else target.read(key) for key in target.specs}
-    kind = _ARRAY_KINDS.get(target.mapping.name, "numpy")
+    kind = _ARRAY_KINDS.get(target.dialect.name, "numpy")
     made: dict[int, LazyTensor] = {}
 
     def lazy(name: str, leaf: Any) -> Any:
@@ -46,7 +46,7 @@ def _like_live(target: Side, to: str, values: Arrays) -> tuple[Contents, bytes |
 
     with refusing(f"write the target's weights as {to}"):
         state, metadata = target.model.file_state(to, whole)
-        description = recording.describe("", target.mapping.name, target.model, {})
+        description = recording.describe("", target.dialect.name, target.model, {})
     return Contents(mapped(state, lazy), metadata), recording.section_of([description])
 
 

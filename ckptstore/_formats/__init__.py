@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import importlib
-from pathlib import Path
 from typing import Iterator
 
 from .._errors import CheckpointNotFoundError
+from .._files.paths import StoredPath
 from .._text import printable
 from .base import Format
 from .blaming import blaming, read_head
@@ -24,7 +24,7 @@ def all_formats() -> Iterator[Format]:
     return (importlib.import_module(f".{name}", __name__).FORMAT for name in _MODULES)
 
 
-def recognise(path: Path) -> Format | None:
+def recognise(path: StoredPath) -> Format | None:
     """None for a directory in no known format, or a path with nothing at it."""
     with blaming(path):
         head = read_head(path) if path.is_file() else b""

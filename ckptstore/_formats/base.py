@@ -5,26 +5,17 @@ from __future__ import annotations
 import contextlib
 import importlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Callable, Iterator, NamedTuple
 
 from .. import _dtypes
-from .._errors import MissingFrameworkError
+from .._errors import ConversionError, MissingFrameworkError
+from .._files.damage import Damaged as Damaged
+from .._files.paths import StoredPath
 from .._memory import Block, DType, NDArray, Shape, blocks_of_size, element_count, packed_bytes
+from .._text import printable
 
 # How much of a tensor is held at a time where it need not be held whole.
 BLOCK_SIZE = 16 << 20
-
-
-class Damaged(Exception):
-    """A file is truncated, malformed or missing. The message need not name the file."""
-
-    way_out = "Fetch it again, or use a backup"
-
-    def __init__(self, cause: str, file: Path | None = None, way_out: str | None = None) -> None:
-        super().__init__(cause)
-        self.way_out = way_out or self.way_out
-        self.file = file  # if it is not the path that the user gave
 
 
 @dataclass(eq=False)
@@ -39,7 +30,7 @@ class LazyTensor:
     # Gives a part, if that is cheaper than all of it.
     read_block: Callable[[Block], NDArray] | None = None
     # A file and an offset at which it lies packed, with no checksum, for the native reader.
-    extent: tuple[Path, int] | None = None
+    extent: tuple[StoredPath, int] | None = None
     # What it was saved from, and that framework's options; only our own format records them.
     framework: str = "numpy"
     options: dict[str, Any] | None = None
@@ -80,14 +71,14 @@ class Contents:
 class Output(NamedTuple):
     """Where a writer puts its files: `directory` is new, and is moved into place afterwards."""
 
-    directory: Path
+    directory: StoredPath
     name: str  # the last part of the path that the user gave
     shard_size: int | None
     # To be told the name of each value that the format cannot hold, and why.
     omit: Callable[[str, str], None]
 
     @property
-    def path(self) -> Path:
+    def path(self) -> StoredPath:
         return self.directory / self.name
 
     def omit_metadata(self, contents: Contents) -> None:
@@ -103,16 +94,29 @@ class Writer(NamedTuple):
     write: Callable[[Contents, Output], None]
     # The entries of an earlier output at this path, which a new one replaces. Others are left.
     # Those without which it does not load come first.
-    existing: Callable[[Path], list[Path]] = lambda path: [path] if path.is_file() else []
+    existing: Callable[[StoredPath], list[StoredPath]] = lambda path: (
+        [path] if path.is_file() else []
+    )
+    # The library that writes the files by itself, if one does. It gets only local paths.
+    library: str | None = None
 
 
 class Format(NamedTuple):
     name: str
     # Given the path and, for a file, its first bytes. It goes by content, and imports nothing.
-    recognises: Callable[[Path, bytes], bool]
+    recognises: Callable[[StoredPath, bytes], bool]
     # Whatever must stay open for the tensors to be read goes on the stack. Raises Damaged.
-    read: Callable[[Path, contextlib.ExitStack], Contents]
+    read: Callable[[StoredPath, contextlib.ExitStack], Contents]
     writer: Writer | None = None
+
+
+def refuse_url(path: StoredPath, library: str, way_out: str) -> None:
+    """For a library that cannot be given a file object, or the storage's endpoint and keys."""
+    if not path.is_local:
+        raise ConversionError(
+            f"{printable(str(path))} is a URL, and this format goes through {library}, "
+            f"which ckptstore can give only local files. {way_out}"
+        )
 
 
 def require(package: str, extra: str) -> Any:

@@ -3,57 +3,52 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import zipfile
-from pathlib import Path
+import sys
 from typing import Iterator
 
-from .._errors import CheckpointError, CorruptCheckpointError, from_core
+from .._errors import CheckpointError, CorruptCheckpointError, StorageError
+from .._files.paths import StoredPath
 from .._text import printable, quoted
 from .base import Damaged
 
 _HEAD_SIZE = 512
 
 
+def _storage_error_behind(
+    error: BaseException | None, unrelated: BaseException | None
+) -> StorageError | None:
+    """Libraries, zipfile among them, report a read that failed as a malformed file."""
+    while error is not None and error is not unrelated:
+        if isinstance(error, StorageError):
+            return error
+        error = error.__context__
+    return None
+
+
 @contextlib.contextmanager
-def blaming(path: Path, tensor: str | None = None) -> Iterator[None]:
+def blaming(path: StoredPath, tensor: str | None = None) -> Iterator[None]:
+    being_handled = sys.exc_info()[1]
     try:
         yield
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # parsers answer damage with dozens of kinds
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.ENOENT):
-            message = f"cannot read {error.filename or path}: {error.strerror}"
-            raise from_core("storage", message, error.errno or errno.EIO) from error
-        file, cause = path, f"{type(error).__name__}: {error}"
-        if isinstance(error, Damaged):
-            file, cause = error.file or path, str(error)
-        elif isinstance(error, FileNotFoundError) and error.filename:
-            file, cause = error.filename, "it is missing"
-        way_out = (error if isinstance(error, Damaged) else Damaged).way_out
+        if failure := _storage_error_behind(error, being_handled):
+            raise failure from None
+        damage = (
+            error if isinstance(error, Damaged) else Damaged(f"{type(error).__name__}: {error}")
+        )
         subject = "" if tensor is None else f"cannot read tensor {quoted(tensor)}: "
         raise CorruptCheckpointError(
-            subject + printable(f"{file} cannot be used: {cause}. {way_out}")
+            subject + printable(f"{damage.file or path} cannot be used: {damage}. {damage.way_out}")
         ) from error
 
 
-def read_head(path: Path) -> bytes:
+def read_head(path: StoredPath) -> bytes:
     """A file's first bytes. Refuses what is often found in place of a checkpoint."""
-    with path.open("rb") as file:
-        head = file.read(_HEAD_SIZE)
+    head = path.read_bytes(_HEAD_SIZE)
     if not head:
         raise Damaged("it is empty", path)
     if head.startswith(b"version https://git-lfs"):
         raise Damaged("it is a Git LFS pointer, not the data", path, "Run `git lfs pull`")
     return head
-
-
-def zip_names(path: Path, head: bytes) -> list[str]:
-    """Empty for anything but a zip archive."""
-    if not head.startswith(b"PK\x03\x04"):
-        return []
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
-    except zipfile.BadZipFile:
-        raise Damaged("it is a truncated zip archive: its directory is missing") from None

@@ -6,13 +6,12 @@ import contextlib
 import io
 import re
 import struct
-import threading
-from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from .. import _dtypes
+from .._files.paths import StoredPath
 from .._memory import Block, DType, NDArray, Shape, block_shape, element_count
 from .._text import quoted
 from . import flax_msgpack_writing
@@ -30,7 +29,7 @@ _EXTENSION_LENGTHS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
 _START = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~\xc2-\xf4]", re.S)
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: StoredPath, head: bytes) -> bool:
     if head[4:9] == b"\0\0\0\0{":  # safetensors, whose header's length can look like a map
         return False
     if head and path.suffix == ".msgpack" and not head.startswith((b"\x93NUMPY", b"\x89HDF")):
@@ -47,11 +46,11 @@ class _Span(NamedTuple):
 class _Scanner:
     """Walks a file. The library would read every array, so extension headers are parsed here."""
 
-    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, path: StoredPath, stack: contextlib.ExitStack) -> None:
         self._msgpack = require("msgpack", "flax")
-        self._path, self._size = path, path.stat().st_size
-        self._file = stack.enter_context(path.open("rb"))
-        self._lock = threading.Lock()
+        self._data = stack.enter_context(path.open())
+        self._path, self._size = path, self._data.size
+        self._file = io.BufferedReader(self._data)
         self._notes: list[str] = []
 
     def contents(self) -> Contents:
@@ -150,7 +149,7 @@ class _Scanner:
                 return np.empty(block_shape(block), dtype)
             first = sum(axis.start * stride for axis, stride in zip(block, strides))
             last = sum((axis.stop - 1) * stride for axis, stride in zip(block, strides))
-            data = self._bytes(name, spans, first, last + dtype.itemsize - first)
+            data = self._bytes(spans, first, last + dtype.itemsize - first)
             return np.ndarray(block_shape(block), dtype, data, strides=strides)
 
         whole = tuple(slice(0, length) for length in shape)
@@ -159,15 +158,12 @@ class _Scanner:
         tensor.extent = (self._path, spans[0].offset) if len(spans) == 1 else None
         return tensor
 
-    def _bytes(self, name: str, spans: list[_Span], skipped: int, size: int) -> NDArray:
+    def _bytes(self, spans: list[_Span], skipped: int, size: int) -> NDArray:
         data = unfilled = np.empty(size, np.uint8)
-        with self._lock:
-            for span in spans:
-                part = unfilled[: max(span.size - skipped, 0)]
-                self._file.seek(span.offset + skipped)
-                if self._file.readinto(part.data) < len(part):
-                    raise Damaged(f"it is truncated, within {quoted(name)}", self._path)
-                unfilled, skipped = unfilled[len(part) :], max(skipped - span.size, 0)
+        for span in spans:
+            part = unfilled[: max(span.size - skipped, 0)]
+            self._data.fill(span.offset + skipped, part.data)
+            unfilled, skipped = unfilled[len(part) :], max(skipped - span.size, 0)
         return data
 
 
@@ -180,7 +176,7 @@ def _dtype_named(name: str) -> DType:
     return dtype
 
 
-def _read(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     return _Scanner(path, stack).contents()
 
 

@@ -123,5 +123,5 @@ class _Encoder:
 
 def write(contents: Contents, output: Output) -> None:
     output.omit_metadata(contents)
-    with output.path.open("wb") as file:
+    with output.path.create() as file:
         _Encoder(file, output).write("", contents.state)

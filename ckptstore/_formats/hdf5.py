@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import numpy as np
 
 from .. import _dtypes
+from .._files.paths import StoredPath
 from .._memory import Block, NDArray
 from .._text import quoted
 from .base import Damaged, LazyTensor, require
-from .file_ranges import FileRange
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SYMBOL_TABLE_MESSAGE = 0x11
@@ -27,7 +26,7 @@ class Hdf5File:
 
     def __init__(
         self,
-        path: Path,
+        path: StoredPath,
         stack: contextlib.ExitStack,
         span: tuple[int, int] | None = None,
         verify: Callable[[], None] | None = None,
@@ -35,7 +34,8 @@ class Hdf5File:
         self._h5py = require("h5py", "keras")
         self._path, self._verify, self._is_whole_file = path, verify, span is None
         # HDF5's own driver would read zeros from a file that has been cut short.
-        self._window = FileRange(stack.enter_context(path.open("rb")), *(span or ()))
+        file = stack.enter_context(path.open())
+        self._window = stack.enter_context(file.part(*span)) if span else file
         self.notes: list[str] = []
         # By group path, which is empty for the root.
         self.attributes: dict[str, dict[str, Any]] = {}
@@ -52,7 +52,7 @@ class Hdf5File:
             raise Damaged(f"{what} ({error})", self._file_to_blame) from error
 
     @property
-    def _file_to_blame(self) -> Path | None:
+    def _file_to_blame(self) -> StoredPath | None:
         return self._path if self._is_whole_file else None
 
     def _refuse(self, name: str, cause: str) -> Damaged:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 from .._errors import ConversionError
+from .._files.paths import StoredPath, is_file_name
 from .._text import printable, quoted
 from . import safetensors_file, torch_file
 from .base import Contents, Damaged, Format, LazyTensor, Output, Writer
@@ -28,24 +28,24 @@ _PATTERNS = (
 _DEFAULT_SHARD_SIZE = 5 * 10**9
 
 
-def _candidates(folder: Path) -> list[Path]:
+def _candidates(folder: StoredPath) -> list[StoredPath]:
     for pattern in _PATTERNS:
-        found = sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
+        found = [file for file in folder.entries(pattern) if not file.name.startswith(".")]
         if found:
             return found
     return []
 
 
-def _is_index(path: Path, head: bytes) -> bool:
+def _is_index(path: StoredPath, head: bytes) -> bool:
     is_json = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{")
     return is_json and (path.name.endswith(".index.json") or b'"weight_map"' in head)
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(path: StoredPath, head: bytes) -> bool:
     return bool(_candidates(path)) if path.is_dir() else _is_index(path, head)
 
 
-def _read_weights(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _read_weights(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     with blaming(path):
         head = read_head(path)
         for format in (safetensors_file.FORMAT, torch_file.FORMAT):
@@ -56,13 +56,13 @@ def _read_weights(path: Path, stack: contextlib.ExitStack) -> Contents:
         raise Damaged("it is neither a safetensors file nor a PyTorch one")
 
 
-def _read_shards(index: Path, stack: contextlib.ExitStack) -> Contents:
+def _read_shards(index: StoredPath, stack: contextlib.ExitStack) -> Contents:
     files = json.loads(index.read_bytes()).get("weight_map")
     if not isinstance(files, dict) or not files:
         raise Damaged('its "weight_map" lists no tensors')
     shards = {}
     for name in dict.fromkeys(files.values()):
-        if not isinstance(name, str) or Path(name).name != name or name.endswith(".json"):
+        if not is_file_name(name) or name.endswith(".json"):
             raise Damaged(f"it names {name!r}, which is no shard in its folder")
         shards[name] = _read_weights(index.parent / name, stack)
     contents = Contents({})
@@ -81,7 +81,7 @@ def _read_shards(index: Path, stack: contextlib.ExitStack) -> Contents:
     return contents
 
 
-def read(path: Path, stack: contextlib.ExitStack) -> Contents:
+def read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     if not path.is_dir():
         return _read_weights(path, stack)
     found = _candidates(path)
@@ -112,7 +112,7 @@ def _split(tensors: dict[str, LazyTensor], shard_size: int) -> list[dict[str, La
 
 
 def _write_folder(contents: Contents, output: Output) -> None:
-    output.path.mkdir()
+    output.path.make_directory()
     rest = dict(contents.metadata)
     files: Any = rest.get(_FILES_KEY)
     if isinstance(files, dict) and all(n in _CONFIGS and type(files[n]) is bytes for n in files):
@@ -131,7 +131,7 @@ def _write_folder(contents: Contents, output: Output) -> None:
         weight_map.update(dict.fromkeys(shard, name))
     total = sum(tensor.size for tensor in tensors.values())
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (output.path / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    (output.path / _INDEX).write_bytes(json.dumps(index, indent=2).encode() + b"\n")
 
 
 def write(contents: Contents, output: Output) -> None:
@@ -144,10 +144,10 @@ def write(contents: Contents, output: Output) -> None:
     safetensors_file.write_file(output.path, tensors, metadata)
 
 
-def _existing(path: Path) -> list[Path]:
+def _existing(path: StoredPath) -> list[StoredPath]:
     if not path.is_dir():
         return [path] if path.exists() else []
-    shards = sorted(file for file in path.iterdir() if _SHARD.fullmatch(file.name))
+    shards = [file for file in path.entries() if _SHARD.fullmatch(file.name)]
     return [file for file in (path / _INDEX, path / _SINGLE, *shards) if file.exists()]
 
 

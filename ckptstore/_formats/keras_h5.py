@@ -11,25 +11,27 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from pathlib import Path
 from typing import Iterator
 
-from .._text import quoted
+from .._errors import ConversionError
+from .._files.paths import StoredPath, is_file_name
+from .._location import locate
+from .._text import printable, quoted
 from . import hdf5, keras_layouts, keras_writing
 from .base import BLOCK_SIZE, Contents, Damaged, Format, Writer
-from .blaming import read_head, zip_names
-from .file_ranges import FileRange, start_of_member
+from .blaming import read_head
+from .zip_archives import SIGNATURE as _ZIP_SIGNATURE
+from .zip_archives import start_of_member, zip_names
 
 _WEIGHTS = "model.weights.h5"
 _SHARD_MAP = "model.weights.json"
 _CONFIG = "config.json"
-_ZIP_SIGNATURE = b"PK\x03\x04"
 # Hugging Face's index has a weight_map too, but its keys are not HDF5 paths.
 _MAP_OF_GROUPS = re.compile(rb'"weight_map"\s*:\s*\{\s*"/')
 _SHARD_NAME = re.compile(r"(.*)_\d{5}\.weights\.h5")
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: StoredPath, head: bytes) -> bool:
     if path.is_dir():
         return (path / _WEIGHTS).is_file() or (path / _SHARD_MAP).is_file()
     if head.startswith(_ZIP_SIGNATURE):
@@ -39,7 +41,7 @@ def _recognises(path: Path, head: bytes) -> bool:
     return head.startswith(hdf5.SIGNATURE)
 
 
-def _read(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     if path.is_dir():
         return _read_directory(path, stack)
     head = read_head(path)
@@ -49,7 +51,7 @@ def _read(path: Path, stack: contextlib.ExitStack) -> Contents:
         return _read_shards(path, stack)
     contents = keras_layouts.contents_of([hdf5.Hdf5File(path, stack)])
     shard = _SHARD_NAME.fullmatch(path.name)
-    if shard and (shard_map := path.with_name(f"{shard[1]}.weights.json")).is_file():
+    if shard and (shard_map := path.parent / f"{shard[1]}.weights.json").is_file():
         contents.notes.append(f"this is only one shard: {quoted(shard_map.name)} has them all")
     return contents
 
@@ -58,7 +60,7 @@ def _note_assets(contents: Contents, names: list[str]) -> None:
     contents.notes += [f"the asset {quoted(name)} is left out" for name in names]
 
 
-def _read_directory(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _read_directory(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     if (path / _WEIGHTS).is_file():
         read_head(path / _WEIGHTS)
         contents = keras_layouts.contents_of([hdf5.Hdf5File(path / _WEIGHTS, stack)])
@@ -66,12 +68,11 @@ def _read_directory(path: Path, stack: contextlib.ExitStack) -> Contents:
         contents = _read_shards(path / _SHARD_MAP, stack)
     if (path / _CONFIG).is_file():
         keras_layouts.add_config(contents, (path / _CONFIG).read_bytes())
-    assets = sorted(file for file in path.glob("assets/**/*") if file.is_file())
-    _note_assets(contents, [file.relative_to(path).as_posix() for file in assets])
+    _note_assets(contents, [file.relative_to(path) for file in (path / "assets").files()])
     return contents
 
 
-def _read_shards(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _read_shards(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     try:
         places = [
             (group.strip("/"), name)
@@ -84,7 +85,7 @@ def _read_shards(path: Path, stack: contextlib.ExitStack) -> Contents:
         raise Damaged("it lists no shards", path)
     shards: dict[str, hdf5.Hdf5File] = {}
     for group, name in places:
-        if not isinstance(name, str) or Path(name).name != name:
+        if not is_file_name(name):
             raise Damaged(f"it names a shard outside its directory, {name!r}", path)
         shard = path.parent / name
         if name not in shards:
@@ -106,12 +107,17 @@ def _archive_damage() -> Iterator[None]:
 
 
 def _open_weights(
-    path: Path, archive: zipfile.ZipFile, stack: contextlib.ExitStack
+    path: StoredPath, archive: zipfile.ZipFile, stack: contextlib.ExitStack
 ) -> hdf5.Hdf5File:
     member = archive.getinfo(_WEIGHTS)
     if member.compress_type != zipfile.ZIP_STORED:  # HDF5 needs to seek
-        unpacked = Path(stack.enter_context(tempfile.TemporaryDirectory())) / _WEIGHTS
-        with archive.open(member) as source, unpacked.open("wb") as target:
+        if not path.is_local:
+            raise ConversionError(
+                f"{printable(str(path))} is a compressed archive, which would have to be unpacked "
+                "on a local disk. Download it first"
+            )
+        unpacked = StoredPath(locate(stack.enter_context(tempfile.TemporaryDirectory()))) / _WEIGHTS
+        with archive.open(member) as source, unpacked.create() as target:
             shutil.copyfileobj(source, target)
         return hdf5.Hdf5File(unpacked, stack, (0, member.file_size))
 
@@ -122,14 +128,14 @@ def _open_weights(
             while source.read(BLOCK_SIZE):
                 pass
 
-    with path.open("rb") as file:
-        start = start_of_member(FileRange(file), member)
+    with path.open() as file:
+        start = start_of_member(file, member)
     return hdf5.Hdf5File(path, stack, (start, member.file_size), verify)
 
 
-def _read_archive(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _read_archive(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     with _archive_damage():
-        archive = stack.enter_context(zipfile.ZipFile(path))
+        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(path.open())))
         weights = _open_weights(path, archive, stack)
         names = archive.namelist()
         config = archive.read(_CONFIG) if _CONFIG in names else None

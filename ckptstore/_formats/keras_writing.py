@@ -1,4 +1,8 @@
-"""Writes a .weights.h5 file, from a state that has its layout."""
+"""Writes a .weights.h5 file, from a state that has its layout.
+
+HDF5 writes out of order, which an object store cannot take. So the library lays the file out in
+memory with holes for the tensors, and the two are merged on the way out.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,11 @@ import numpy as np
 
 from .. import _dtypes
 from .._errors import ConversionError
-from .._memory import block_shape, blocks_of_size
+from .._files.sparse import SparseFile
 from .._text import quoted
 from .._tree import containers
 from .._tree.names import child_names
-from .base import BLOCK_SIZE, Contents, LazyTensor, Output, require
+from .base import Contents, LazyTensor, Output, require
 from .keras_layouts import VARIABLES
 
 
@@ -47,15 +51,28 @@ def _obstacle(path: str, value: Any) -> str | None:
     return None
 
 
-def _write_tensor(file: Any, path: str, tensor: LazyTensor) -> None:
+def _reserve(h5py: Any, file: Any, path: str, tensor: LazyTensor) -> int | None:
+    """Makes a dataset without its data. Gives the offset for that, if there is any."""
     is_bfloat16 = tensor.dtype == "bfloat16"
-    stored = np.dtype("V2") if is_bfloat16 else tensor.numpy_dtype
-    dataset = file.create_dataset(path, tensor.shape, stored)
+    stored = h5py.h5t.py_create(np.dtype("V2") if is_bfloat16 else tensor.numpy_dtype, logical=True)
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    settings.set_obj_track_times(False)
+    space = h5py.h5s.create_simple(tensor.shape)
+    file[path] = dataset = h5py.Dataset(h5py.h5d.create(file.id, None, stored, space, settings))
     if is_bfloat16:
         dataset.attrs["dtype"] = "bfloat16"
-    blocks = blocks_of_size(tensor.shape, tensor.item_size, BLOCK_SIZE)
-    for block, data in zip(blocks, tensor.packed_blocks()):
-        dataset[block] = data.view(stored).reshape(block_shape(block))
+    return dataset.id.get_offset() if tensor.size else None
+
+
+def _write_in_order(outline: SparseFile, tensors: dict[int, LazyTensor], output: Output) -> None:
+    with output.path.create() as file:
+        for offset in sorted(tensors):
+            outline.copy_to(file, offset)
+            for block in tensors[offset].packed_blocks():
+                file.write(block.data)
+        outline.copy_to(file, outline.size)
 
 
 def write(contents: Contents, output: Output) -> None:
@@ -68,7 +85,8 @@ def write(contents: Contents, output: Output) -> None:
     metadata = dict(contents.metadata)
     layer_names = metadata.pop("keras_names", {})
     output.omit_metadata(Contents(None, metadata))
-    with require("h5py", "keras").File(output.path, "w") as file:
+    h5py, outline, tensors = require("h5py", "keras"), SparseFile(), {}
+    with h5py.File(outline, "w") as file:
         file.create_group(VARIABLES)  # tf-keras needs it, even if empty
         for name, path, value in entries:
             if obstacle := _obstacle(path, value):
@@ -80,8 +98,9 @@ def write(contents: Contents, output: Output) -> None:
                     f"{quoted(name)} and another value would both be named {quoted(path[1:])}. "
                     "Rename one of them, or select only one"
                 )
-            else:
-                _write_tensor(file, path, value)
+            elif offset := _reserve(h5py, file, path, value):
+                tensors[offset] = value
         for layer, layer_name in layer_names.items():
             if (group := f"{layer}/{VARIABLES}") in file:
                 file[group].attrs["name"] = layer_name
+    _write_in_order(outline, tensors, output)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import zipfile
-from pathlib import Path
 from typing import IO, Any, Callable, Mapping
 
 import numpy as np
 
 from .. import _dtypes
+from .._files.paths import StoredPath
 from .._memory import NDArray
 from .base import Contents, Damaged, Format, LazyTensor, Output, Writer
-from .blaming import zip_names
 from .flattening import flat_tensors
 from .plain_data import to_plain
 from .unpickling import unpickle
+from .zip_archives import zip_names
 
 _SUFFIX = ".npy"
 _HEADER_READERS = {
@@ -24,10 +25,10 @@ _HEADER_READERS = {
     (2, 0): np.lib.format.read_array_header_2_0,
 }
 
-Open = Callable[[], IO[bytes]]
+Open = Callable[[], Any]  # gives a file object
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(path: StoredPath, head: bytes) -> bool:
     return head.startswith(b"\x93NUMPY") or any(n.endswith(_SUFFIX) for n in zip_names(path, head))
 
 
@@ -38,51 +39,54 @@ def _read_data(open_file: Open) -> NDArray:
     return array
 
 
-def _read_header(open_file: Open, size: int, source: str, notes: list[str]) -> Any:
+def _read_header(
+    open_file: Open, size: int, path: StoredPath, notes: list[str], is_member: bool
+) -> Any:
     """A tensor, or plain data for an array of objects."""
     with open_file() as file:
         read_header = _HEADER_READERS.get(np.lib.format.read_magic(file))
         if read_header is None:  # version 3, for field names outside Latin-1
             array = _read_data(open_file)
             return LazyTensor.of(array.dtype, array.shape, array.copy)
-        shape, _, dtype = read_header(file)
+        shape, is_fortran, dtype = read_header(file)
         if dtype.hasobject:
-            state, more_notes = to_plain(unpickle(file, source), size)
+            state, more_notes = to_plain(unpickle(io.BufferedReader(file), str(path)), size)
             notes += more_notes
             return state
         tensor = LazyTensor.of(dtype, shape, functools.partial(_read_data, open_file))
         if size < file.tell() + tensor.size:
             raise Damaged(f"it is truncated: {tensor.size} bytes of data were expected")
+        if not is_member and not is_fortran and dtype == tensor.numpy_dtype and tensor.size:
+            tensor.extent = path, file.tell()
     return tensor
 
 
 def read_members(
-    path: Path, open_member: Callable[[str], IO[bytes]], archive: zipfile.ZipFile
+    path: StoredPath, open_member: Callable[[str], IO[bytes]], archive: zipfile.ZipFile
 ) -> Contents:
     contents = Contents({})
     for member in archive.infolist():
         name = member.filename
         if name.endswith(_SUFFIX) and not name.startswith("__MACOSX/"):
             opener = functools.partial(open_member, name)
-            found = _read_header(opener, member.file_size, str(path), contents.notes)
+            found = _read_header(opener, member.file_size, path, contents.notes, is_member=True)
             contents.state[name[: -len(_SUFFIX)]] = found
         elif not member.is_dir():
             contents.notes.append(f"{name} is no array, and was left out")
     return contents
 
 
-def read(path: Path, stack: contextlib.ExitStack) -> Contents:
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"
-    if is_archive:
-        archive = stack.enter_context(zipfile.ZipFile(path))
+def read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
+    file = stack.enter_context(path.open())
+    if file.read(2) == b"PK":
+        archive = stack.enter_context(zipfile.ZipFile(file))
         return read_members(path, archive.open, archive)
     notes: list[str] = []
-    state = _read_header(lambda: path.open("rb"), path.stat().st_size, str(path), notes)
+    state = _read_header(lambda: file.part(0, file.size), file.size, path, notes, is_member=False)
     return Contents(state, notes=notes)
 
 
-def write_archive(file: Path | IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
+def write_archive(file: IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
     """Not np.savez, which wants all arrays at once, and takes a name like "file" for its own."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, tensor in tensors.items():
@@ -101,7 +105,8 @@ def write_archive(file: Path | IO[bytes], tensors: Mapping[str, LazyTensor]) -> 
 
 def write(contents: Contents, output: Output) -> None:
     output.omit_metadata(contents)
-    write_archive(output.path, flat_tensors(contents.state, ".", output))
+    with output.path.create() as file:
+        write_archive(file, flat_tensors(contents.state, ".", output))
 
 
 FORMAT = Format("NumPy", recognises, read, Writer("npz", (".npz",), write))

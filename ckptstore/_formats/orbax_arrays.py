@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
-from pathlib import Path
 from typing import Any, Callable, Iterator
 
+from .._files.paths import StoredPath
 from .._memory import Block, NDArray
 from .._text import quoted
-from .base import Damaged, LazyTensor, require
+from .base import Damaged, LazyTensor, refuse_url, require
 
+LIBRARY = "TensorStore"
 MANIFEST = "manifest.ocdbt"
 ARRAY_DETAILS = "array_metadatas/process_0"
 KEY_KIND = "random_key_impl"
@@ -24,12 +25,12 @@ def new_context(tensorstore: Any) -> Any:
     return tensorstore.Context({"cache_pool#index": {"total_bytes_limit": _NODE_CACHE_SIZE}})
 
 
-def database_spec(directory: Path) -> dict[str, Any]:
+def database_spec(directory: StoredPath) -> dict[str, Any]:
     base = {"driver": "file", "path": f"{directory}/"}
     return {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index"}
 
 
-def string_spec(directory: Path, name: str) -> dict[str, Any]:
+def string_spec(directory: StoredPath, name: str) -> dict[str, Any]:
     file = {"driver": "file", "path": str(directory / _STRINGS)}
     return {"driver": "json", "kvstore": file, "json_pointer": f"/{name}"}
 
@@ -70,11 +71,12 @@ class Arrays:
     """Every spec is made here, from the directory and a name. None is taken from a file."""
 
     def __init__(
-        self, directory: Path, description: dict[str, Any], stack: contextlib.ExitStack
+        self, directory: StoredPath, description: dict[str, Any], stack: contextlib.ExitStack
     ) -> None:
+        refuse_url(directory, LIBRARY, "Download it first")
         self._tensorstore = require("tensorstore", "orbax")
         self._context = new_context(self._tensorstore)
-        self._directory = directory.resolve()
+        self._directory = directory
         self._is_database = (directory / MANIFEST).is_file()
         if description.get("use_ocdbt") and not self._is_database:
             raise Damaged(f"its {MANIFEST} file is missing", directory)
@@ -145,12 +147,12 @@ class Arrays:
         return tensor
 
 
-def _random_keys(directory: Path) -> dict[str, str]:
+def _random_keys(directory: StoredPath) -> dict[str, str]:
     """The generator of each array that is a key."""
     try:
         listed = json.loads((directory / ARRAY_DETAILS).read_bytes())
         arrays = [entry["array_metadata"] for entry in listed["array_metadatas"]]
         extras = {array["param_name"]: array["ext_metadata"] or {} for array in arrays}
         return {name: str(extra[KEY_KIND]) for name, extra in extras.items() if KEY_KIND in extra}
-    except (OSError, ValueError, LookupError, TypeError):
+    except (Damaged, ValueError, LookupError, TypeError):
         return {}  # the file is optional, and no value depends on it

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
-from pathlib import Path
 from typing import Any
 
 from .._errors import ConversionError
+from .._files.paths import StoredPath
 from .._text import printable, quoted
 from . import flax_msgpack, orbax_writing
 from .base import Contents, Damaged, Format, Writer
 from .blaming import read_head
-from .orbax_arrays import MANIFEST, Arrays
+from .orbax_arrays import LIBRARY, MANIFEST, Arrays
 from .orbax_writing import EMPTY, SEQUENCE_KEY, STEP_FILE, TREE_FILE
 
 # Early releases kept the tree, and small values, in this msgpack file.
@@ -29,36 +30,33 @@ _TREE_ENTRY = re.compile(
 _STEP = re.compile(r"(?:.*_)?([0-9]+)")
 
 
-def _has_aggregate(directory: Path) -> bool:
+def _has_aggregate(directory: StoredPath) -> bool:
     file = directory / _AGGREGATE
-    if not file.is_file():
-        return False
-    with file.open("rb") as opened:
-        return flax_msgpack.FORMAT.recognises(file, opened.read(16))
+    return file.is_file() and flax_msgpack.FORMAT.recognises(file, file.read_bytes(16))
 
 
-def _is_tree(path: Path) -> bool:
+def _is_tree(path: StoredPath) -> bool:
     return (path / TREE_FILE).is_file() or (path / MANIFEST).is_file() or _has_aggregate(path)
 
 
-def _is_step(path: Path) -> bool:
+def _is_step(path: StoredPath) -> bool:
     if (path / STEP_FILE).is_file():
         return True
     # Early releases wrote no file for a step, which leaves only its name to tell it by.
-    return bool(path.is_dir() and _STEP.fullmatch(path.name) and any(map(_is_tree, path.iterdir())))
+    return bool(path.is_dir() and _STEP.fullmatch(path.name) and any(map(_is_tree, path.entries())))
 
 
-def _steps_in(directory: Path) -> list[Path]:
-    numbered = [(_STEP.fullmatch(entry.name), entry) for entry in directory.iterdir()]
+def _steps_in(directory: StoredPath) -> list[StoredPath]:
+    numbered = [(_STEP.fullmatch(entry.name), entry) for entry in directory.entries()]
     steps = [(int(n[1]), step) for n, step in numbered if n and (_is_tree(step) or _is_step(step))]
     return [step for _, step in sorted(steps)]
 
 
-def _recognises(path: Path, head: bytes) -> bool:
+def _recognises(path: StoredPath, head: bytes) -> bool:
     return path.is_dir() and (_is_tree(path) or _is_step(path) or bool(_steps_in(path)))
 
 
-def _json_of(file: Path) -> Any:
+def _json_of(file: StoredPath) -> Any:
     read_head(file)
     try:
         return json.loads(file.read_bytes())
@@ -71,8 +69,9 @@ def _custom_metadata(description: Any) -> dict[str, Any]:
     return custom if isinstance(custom, dict) else {"custom_metadata": custom} if custom else {}
 
 
-def _read(path: Path, stack: contextlib.ExitStack) -> Contents:
-    if any(_UNFINISHED in part.name for part in (path.resolve(), path.resolve().parent)):
+def _read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
+    real = os.path.realpath(str(path)) if path.is_local else str(path)
+    if any(_UNFINISHED in part for part in real.split("/")[-2:]):
         raise Damaged("Orbax never finished saving it", way_out="Use an earlier step")
     if _is_tree(path):
         contents = _read_tree(path, stack)
@@ -89,10 +88,10 @@ def _read(path: Path, stack: contextlib.ExitStack) -> Contents:
     return contents
 
 
-def _read_items(step: Path, stack: contextlib.ExitStack) -> Contents:
+def _read_items(step: StoredPath, stack: contextlib.ExitStack) -> Contents:
     description = _json_of(step / STEP_FILE) if (step / STEP_FILE).is_file() else {}
     handlers = description.get("item_handlers") if isinstance(description, dict) else None
-    items = {entry.name: entry for entry in sorted(step.iterdir()) if entry.is_dir()}
+    items = {entry.name: entry for entry in step.entries() if entry.is_dir()}
     for name in handlers if isinstance(handlers, dict) else ():
         if name not in items:
             raise Damaged(f"its item {quoted(name)} is missing", step)
@@ -121,7 +120,7 @@ def _read_items(step: Path, stack: contextlib.ExitStack) -> Contents:
     return contents
 
 
-def _read_tree(directory: Path, stack: contextlib.ExitStack) -> Contents:
+def _read_tree(directory: StoredPath, stack: contextlib.ExitStack) -> Contents:
     file = directory / TREE_FILE
     aggregate = Contents(None)
     if _has_aggregate(directory):
@@ -204,17 +203,17 @@ def _assembled(leaves: list[tuple[list[Any], Any]]) -> Any:
     return {key: _assembled(below) for key, below in children.items()}
 
 
-def _array_directories(tree: Path) -> set[str]:
+def _array_directories(tree: StoredPath) -> set[str]:
     """Without the database, each array has a directory of its name."""
     try:
         entries = json.loads((tree / TREE_FILE).read_bytes())["tree_metadata"].values()
         names = (".".join(key["key"] for key in entry["key_metadata"]) for entry in entries)
         return {name.partition("/")[0] for name in names if (tree / name).is_dir()}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (Damaged, ValueError, LookupError, TypeError, AttributeError):
         return set()  # a damaged tree can be replaced too
 
 
-def _existing(path: Path) -> list[Path]:
+def _existing(path: StoredPath) -> list[StoredPath]:
     if not _recognises(path, b""):
         return []
     if not _is_tree(path):
@@ -223,8 +222,10 @@ def _existing(path: Path) -> list[Path]:
             "Write to a new directory, or to one item of a step"
         )
     arrays = _array_directories(path)
-    owned = [e for e in sorted(path.iterdir()) if e.name in arrays or _TREE_ENTRY.fullmatch(e.name)]
+    owned = [e for e in path.entries() if e.name in arrays or _TREE_ENTRY.fullmatch(e.name)]
     return sorted(owned, key=lambda entry: entry.name != TREE_FILE)
 
 
-FORMAT = Format("orbax", _recognises, _read, Writer("orbax", (), orbax_writing.write, _existing))
+FORMAT = Format(
+    "orbax", _recognises, _read, Writer("orbax", (), orbax_writing.write, _existing, LIBRARY)
+)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Any, Callable, Iterator, Tuple
 
 import numpy as np
 
 from .. import _dtypes
 from .._errors import CheckpointError, ConversionError, StorageError
+from .._files.paths import StoredPath
 from .._memory import Block, Shape, block_shape, element_count
 from .._text import quoted, type_name
 from .._tree import containers
@@ -74,7 +74,7 @@ def _chunks(shape: Shape, chunk: Shape) -> Iterator[Block]:
 
 
 class _TreeWriter:
-    def __init__(self, directory: Path, output: Output) -> None:
+    def __init__(self, directory: StoredPath, output: Output) -> None:
         self._tensorstore = require("tensorstore", "orbax")
         self._context = new_context(self._tensorstore)
         self._directory, self._output = directory, output
@@ -113,9 +113,9 @@ class _TreeWriter:
         """Without this, Orbax would restore a key as the integers that it is stored as."""
         if self._random_keys:
             file = self._directory / ARRAY_DETAILS
-            file.parent.mkdir()
+            file.parent.make_directory()
             arrays = [{"array_metadata": array} for array in self._random_keys]
-            file.write_text(json.dumps({"array_metadatas": arrays}))
+            file.write_bytes(json.dumps({"array_metadatas": arrays}).encode())
 
     def _commit(self) -> None:
         self._transaction.commit_sync()
@@ -203,14 +203,14 @@ def _json_metadata(metadata: dict[Any, Any], output: Output) -> dict[str, Any]:
 
 
 def write(contents: Contents, output: Output) -> None:
-    output.path.mkdir()
+    output.path.make_directory()
     try:
-        description = _TreeWriter(output.path.resolve(), output).write(contents.state)
+        description = _TreeWriter(output.path, output).write(contents.state)
     except ValueError as error:  # TensorStore's class for a failed write, as to a full disk
         if isinstance(error, CheckpointError):
             raise
         cause = str(error).partition(" [")[0]
         raise StorageError(f"TensorStore could not write {quoted(output.name)}: {cause}") from error
     description["custom_metadata"] = _json_metadata(contents.metadata, output) or None
-    (output.path / TREE_FILE).write_text(json.dumps(description))
-    (output.path / STEP_FILE).write_text(json.dumps({"item_handlers": _HANDLER}))
+    (output.path / TREE_FILE).write_bytes(json.dumps(description).encode())
+    (output.path / STEP_FILE).write_bytes(json.dumps({"item_handlers": _HANDLER}).encode())

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import os
 import zipfile
-from pathlib import Path
 from typing import IO, Any, Iterator
 
 import numpy as np
 
 from .._errors import ConversionError
+from .._files.paths import StoredPath
 from .._text import quoted
 from . import file_sets, numpy_file
 from .base import Contents, Damaged, Format, Output, Writer
@@ -24,14 +23,17 @@ FIELDS = "session_info.json"
 LOADER = "dataloader.bin"
 
 
-def files_in(directory: str) -> dict[str, str]:
+def files_in(directory: StoredPath) -> dict[str, StoredPath]:
     """The paths of the layout's files, by their names in it."""
-    model = os.path.join(directory, MODEL)
-    listed = sorted(os.listdir(model)) if os.path.isdir(model) else []
     # Hidden files, such as those that macOS puts in archives, are no part of it.
-    names = [f"{MODEL}/{n}" for n in listed if n.endswith(".npz") and not n.startswith(".")]
-    paths = {name: os.path.join(directory, name) for name in (*names, FIELDS, LOADER)}
-    return {name: path for name, path in paths.items() if os.path.lexists(path)}
+    variables = (directory / MODEL).entries("[!.]*.npz")
+    others = [directory / name for name in (FIELDS, LOADER) if (directory / name).exists()]
+    return {path.relative_to(directory): path for path in (*variables, *others)}
+
+
+def current_files(directory: StoredPath) -> dict[str, StoredPath]:
+    """As `files_in`, but those of an interrupted save if there is one."""
+    return file_sets.locate(directory) or files_in(directory)
 
 
 def file_of(key: str) -> str | None:
@@ -39,8 +41,8 @@ def file_of(key: str) -> str | None:
     return None if "/" in key or "\0" in key or key.startswith(".") else f"{MODEL}/{key}.npz"
 
 
-def parse_fields(file: IO[bytes]) -> dict[str, Any]:
-    fields = json.load(file)
+def _parse_fields(text: bytes) -> dict[str, Any]:
+    fields = json.loads(text)
     if not isinstance(fields, dict):
         raise ValueError('it should hold an object, such as {"steps": 0}')
     steps = fields.get("steps", 0)
@@ -49,6 +51,11 @@ def parse_fields(file: IO[bytes]) -> dict[str, Any]:
     elif type(steps) is not int:
         raise ValueError(f'"steps" should be a whole number, not {steps!r}')
     return fields
+
+
+def read_fields(path: StoredPath) -> dict[str, Any]:
+    with blaming(path):
+        return _parse_fields(path.read_bytes())
 
 
 def encode_fields(fields: Any) -> bytes:
@@ -62,32 +69,30 @@ def encode_fields(fields: Any) -> bytes:
     return json.dumps(fields, default=plain).encode("ascii")
 
 
-def recognises(path: Path, head: bytes) -> bool:
-    return path.is_dir() and bool(
-        file_sets.locate(str(path)) or set(files_in(str(path))) - {LOADER}
-    )
+def recognises(path: StoredPath, head: bytes) -> bool:
+    return path.is_dir() and bool(set(current_files(path)) - {LOADER})
 
 
-def _open_member(path: Path, name: str) -> IO[bytes]:
+def _open_member(path: StoredPath, name: str) -> IO[bytes]:
     # A model has too many files to hold open. A member outlives the closing of its archive.
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(path.open()) as archive:
         return archive.open(name)
 
 
-def _variables(files: dict[str, str]) -> Iterator[tuple[Path, Contents]]:
-    for path in (Path(path) for name, path in files.items() if name.endswith(".npz")):
+def _variables(files: dict[str, StoredPath]) -> Iterator[tuple[StoredPath, Contents]]:
+    for path in (path for name, path in files.items() if name.endswith(".npz")):
         with blaming(path):
             read_head(path)
-            with zipfile.ZipFile(path) as archive:
+            with zipfile.ZipFile(path.open()) as archive:
                 found = numpy_file.read_members(
                     path, functools.partial(_open_member, path), archive
                 )
         yield path, found
 
 
-def read(directory: Path, stack: contextlib.ExitStack) -> Contents:
+def read(directory: StoredPath, stack: contextlib.ExitStack) -> Contents:
     """In the shape in which a live session is saved, so that it restores into one."""
-    files = file_sets.locate(str(directory)) or files_in(str(directory))
+    files = current_files(directory)
     variables: dict[str, Any] = {}
     contents = Contents({"variables": variables})
     for path, found in _variables(files):
@@ -99,17 +104,16 @@ def read(directory: Path, stack: contextlib.ExitStack) -> Contents:
     if not variables:
         raise Damaged(f"there are no variables (*.npz) in its directory {MODEL}")
     if FIELDS in files:
-        with blaming(Path(files[FIELDS])), open(files[FIELDS], "rb") as file:
-            contents.state["session_state"] = parse_fields(file)
+        contents.state["session_state"] = read_fields(files[FIELDS])
     if LOADER in files:
-        contents.state["dataloader"] = Path(files[LOADER]).read_bytes()
+        contents.state["dataloader"] = files[LOADER].read_bytes()
     contents.weights = {k: v for k, v in variables.items() if not k.startswith("optim.")}
     return contents
 
 
 def write(contents: Contents, output: Output) -> None:
     output.omit_metadata(contents)
-    (output.path / MODEL).mkdir(parents=True)
+    (output.path / MODEL).make_directory()
     state, fields = contents.state, {"steps": 0}
     if isinstance(state, dict) and "variables" in state:
         rest = dict(state)
@@ -126,10 +130,11 @@ def write(contents: Contents, output: Output) -> None:
         name = file_of(key)
         if name is None:
             raise ConversionError(f"{quoted(key)} cannot be a file name. Rename it")
-        numpy_file.write_archive(output.path / name, {key: tensor})
+        with (output.path / name).create() as file:
+            numpy_file.write_archive(file, {key: tensor})
 
 
-def _existing(path: Path) -> list[Path]:
+def _existing(path: StoredPath) -> list[StoredPath]:
     return [path / name for name in (MODEL, FIELDS, LOADER) if (path / name).exists()]
 
 

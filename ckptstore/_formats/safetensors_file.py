@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import struct
-from pathlib import Path
 from typing import Any, Mapping
 
-import numpy as np
-
 from .._errors import ConversionError, FormatVersionError
+from .._files.paths import StoredPath
 from .._memory import NDArray
 from .._text import printable, quoted
 from .base import Contents, Damaged, Format, LazyTensor, Output
@@ -38,16 +36,16 @@ _DTYPES = {
 _CODES = {name: code for code, (name, _) in _DTYPES.items()}
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(path: StoredPath, head: bytes) -> bool:
     return head[8:9] == b"{" and _LENGTH.unpack_from(head)[0] <= _MAX_HEADER_SIZE
 
 
-def _read_packed(tensor: LazyTensor, path: Path, offset: int) -> NDArray:
-    data = np.fromfile(path, np.uint8, tensor.size, offset=offset)
+def _read_packed(tensor: LazyTensor, path: StoredPath, offset: int) -> NDArray:
+    data = path.open().read_at(offset, tensor.size)
     return data.view(tensor.numpy_dtype).reshape(tensor.shape)
 
 
-def _tensor(name: str, entry: Any, path: Path, data_start: int) -> LazyTensor:
+def _tensor(name: str, entry: Any, path: StoredPath, data_start: int) -> LazyTensor:
     if entry["dtype"] not in _DTYPES:
         raise FormatVersionError(
             printable(f"{quoted(name)} in {path} has the dtype {entry['dtype']}, which this ")
@@ -67,9 +65,9 @@ def _tensor(name: str, entry: Any, path: Path, data_start: int) -> LazyTensor:
     return tensor
 
 
-def read(path: Path, stack: contextlib.ExitStack) -> Contents:
-    size = path.stat().st_size
-    with path.open("rb") as file:
+def read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
+    with path.open() as file:
+        size = file.size
         (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
         end = data_start = _LENGTH.size + length
         if data_start > size:
@@ -110,7 +108,9 @@ def metadata_to_write(metadata: Mapping[Any, Any], output: Output) -> dict[str, 
     return kept
 
 
-def write_file(path: Path, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> None:
+def write_file(
+    path: StoredPath, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]
+) -> None:
     names = sorted(tensors, key=lambda name: -tensors[name].item_size)  # so that all are aligned
     header: dict[str, Any] = {_METADATA: metadata, **dict.fromkeys(tensors)}
     end = 0
@@ -126,7 +126,7 @@ def write_file(path: Path, tensors: Mapping[str, LazyTensor], metadata: Mapping[
     text += b" " * (-(_LENGTH.size + len(text)) % 64)
     if len(text) > _MAX_HEADER_SIZE:
         raise ConversionError("the header would pass safetensors' limit. Give a shard size")
-    with path.open("xb") as file:
+    with path.create() as file:
         file.write(_LENGTH.pack(len(text)) + text)
         for name in names:
             for block in tensors[name].packed_blocks():

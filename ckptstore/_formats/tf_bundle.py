@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import tempfile
 import threading
-from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
 
 from .. import _dtypes
+from .._files.paths import StoredPath
 from .._text import quoted
 from . import tf_files, tf_names, tf_writing
-from .base import Contents, Damaged, Format, LazyTensor, Writer, require
+from .base import Contents, Damaged, Format, LazyTensor, Writer, refuse_url, require
 
+_LIBRARY = "TensorFlow"
 _WILDCARD = re.compile(r"[*?\[\\]")
 
 
 class _Bundle:
-    def __init__(self, prefix: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, prefix: StoredPath, stack: contextlib.ExitStack) -> None:
         files = tf_files.checked_files(prefix)
         self._tf = require("tensorflow", "tensorflow")
         self._lock = threading.Lock()  # the reader has one position in the index
         self._index = files[0]
         self._data = files[1] if len(files) == 2 else None
-        self._data_size = sum(file.stat().st_size for file in files[1:])
-        readable = _without_wildcards(prefix.absolute(), files, stack)
+        self._data_size = sum(file.size() for file in files[1:])
+        readable = _without_wildcards(prefix, files, stack)
         with self._as_damage("its index is truncated or damaged", self._index):
-            self._reader = self._tf.compat.v1.train.NewCheckpointReader(str(readable))
+            self._reader = self._tf.compat.v1.train.NewCheckpointReader(readable)
             self._shapes = self._reader.get_variable_to_shape_map()
             self._kinds = self._reader.get_variable_to_dtype_map()
 
     @contextlib.contextmanager
-    def _as_damage(self, what: str, file: Path | None) -> Iterator[None]:
+    def _as_damage(self, what: str, file: StoredPath | None) -> Iterator[None]:
         try:
             yield
         except (self._tf.errors.OpError, RuntimeError, ValueError, LookupError) as error:
@@ -83,17 +85,20 @@ def _natural_order(key: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", key))]
 
 
-def _without_wildcards(prefix: Path, files: list[Path], stack: contextlib.ExitStack) -> Path:
+def _without_wildcards(
+    prefix: StoredPath, files: list[StoredPath], stack: contextlib.ExitStack
+) -> str:
     """TensorFlow takes a prefix for a pattern, so it cannot find one such as `run[1]/ckpt`."""
     if not _WILDCARD.search(str(prefix)):
-        return prefix
-    links = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        return str(prefix)
+    linked = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "ckpt")
     for file in files:
-        (links / f"ckpt{file.suffix}").symlink_to(file.absolute())
-    return links / "ckpt"
+        os.symlink(str(file), linked + file.suffix)
+    return linked
 
 
-def _read(path: Path, stack: contextlib.ExitStack) -> Contents:
+def _read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
+    refuse_url(path, _LIBRARY, "Download it first")
     prefix, notes = tf_files.find_prefix(path)
     contents = _Bundle(prefix, stack).contents()
     contents.notes += notes
@@ -104,5 +109,5 @@ FORMAT = Format(
     "tf",
     tf_files.recognises,
     _read,
-    Writer("tf", (tf_files.INDEX,), tf_writing.write, tf_files.existing),
+    Writer("tf", (tf_files.INDEX,), tf_writing.write, tf_files.existing, _LIBRARY),
 )

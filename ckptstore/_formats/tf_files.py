@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import glob
 import re
-from pathlib import Path
 
+from .._files.paths import StoredPath
 from .._text import quoted
 from .base import Damaged, require
 from .blaming import read_head
@@ -17,53 +17,52 @@ _MANAGER_FILE = "checkpoint"
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
-def _index_of(prefix: Path) -> Path:
+def _index_of(prefix: StoredPath) -> StoredPath:
     return prefix.parent / (prefix.name + INDEX)
 
 
-def _data_of(prefix: Path) -> list[Path]:
-    files = prefix.parent.glob(glob.escape(prefix.name) + ".data-?????-of-?????")
-    return sorted(file for file in files if _DATA.fullmatch(file.suffix))
+def _data_of(prefix: StoredPath) -> list[StoredPath]:
+    files = prefix.parent.entries(glob.escape(prefix.name) + ".data-?????-of-?????")
+    return [file for file in files if _DATA.fullmatch(file.suffix)]
 
 
-def prefix_of(path: Path) -> Path:
+def prefix_of(path: StoredPath) -> StoredPath:
     is_part = path.suffix == INDEX or _DATA.fullmatch(path.suffix)
-    return path.with_suffix("") if is_part else path
+    return path.parent / path.name[: -len(path.suffix)] if is_part else path
 
 
-def existing(path: Path) -> list[Path]:
+def existing(path: StoredPath) -> list[StoredPath]:
     prefix = prefix_of(path)
     return [file for file in (_index_of(prefix), *_data_of(prefix)) if file.is_file()]
 
 
-def _is_checkpoint(prefix: Path) -> bool:
+def _is_checkpoint(prefix: StoredPath) -> bool:
     """Either half will do, so that the loss of the other is reported as such."""
     if _data_of(prefix):
         return True
     if not _index_of(prefix).is_file():
         return False
-    with _index_of(prefix).open("rb") as index:
-        index.seek(max(_index_of(prefix).stat().st_size - len(_TABLE_FOOTER), 0))
+    with _index_of(prefix).open() as index:
+        index.seek(max(index.size - len(_TABLE_FOOTER), 0))
         return index.read() == _TABLE_FOOTER
 
 
-def _prefixes_in(directory: Path) -> list[Path]:
-    prefixes = {prefix_of(file) for file in directory.iterdir() if prefix_of(file) != file}
+def _prefixes_in(directory: StoredPath) -> list[StoredPath]:
+    prefixes = {prefix_of(file) for file in directory.entries() if prefix_of(file) != file}
     return sorted(filter(_is_checkpoint, prefixes))
 
 
-def _is_manager_file(path: Path) -> bool:
+def _is_manager_file(path: StoredPath) -> bool:
     if path.name != _MANAGER_FILE or not path.is_file():
         return False
-    with path.open("rb") as file:
-        return file.read(64).startswith(b"model_checkpoint_path:")
+    return path.read_bytes(64).startswith(b"model_checkpoint_path:")
 
 
-def _is_saved_model(directory: Path) -> bool:
+def _is_saved_model(directory: StoredPath) -> bool:
     return any((directory / name).is_file() for name in _SAVED_MODEL_FILES)
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(path: StoredPath, head: bytes) -> bool:
     if path.is_dir():
         return (
             _is_saved_model(path)
@@ -76,7 +75,7 @@ def recognises(path: Path, head: bytes) -> bool:
     return _is_checkpoint(prefix_of(path))
 
 
-def find_prefix(path: Path) -> tuple[Path, list[str]]:
+def find_prefix(path: StoredPath) -> tuple[StoredPath, list[str]]:
     """The checkpoint that a path stands for, and notes on what else is there."""
     if path.name in _SAVED_MODEL_FILES or _is_manager_file(path):
         path = path.parent
@@ -99,7 +98,7 @@ def find_prefix(path: Path) -> tuple[Path, list[str]]:
     return prefixes[0] if prefixes else path, []
 
 
-def _latest(directory: Path) -> Path:
+def _latest(directory: StoredPath) -> StoredPath:
     messages = require("tensorflow.python.training.checkpoint_state_pb2", "tensorflow")
     text_format = require("google.protobuf.text_format", "tensorflow")
     file = directory / _MANAGER_FILE
@@ -114,7 +113,7 @@ def _latest(directory: Path) -> Path:
     return directory / name
 
 
-def checked_files(prefix: Path) -> list[Path]:
+def checked_files(prefix: StoredPath) -> list[StoredPath]:
     """The index, then the data files. TensorFlow would miss one only on reading from it."""
     index, data = _index_of(prefix), _data_of(prefix)
     if not index.is_file():
@@ -122,7 +121,7 @@ def checked_files(prefix: Path) -> list[Path]:
     if not data:
         raise Damaged(f"the data files {quoted(prefix.name + '.data-*')} are missing")
     for file in (index, *data):
-        if file.stat().st_size:  # a shard may hold nothing
+        if file.size():  # a shard may hold nothing
             read_head(file)
     # An earlier save to this prefix may have left a set of another size.
     counts = sorted({int(file.suffix[-5:]) for file in data})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from typing import Any, Iterator
 
 import numpy as np
@@ -129,10 +128,11 @@ def write(contents: Contents, output: Output) -> None:
     values = _with_graph(_values_by_key(tf, contents.state, output), contents, output)
     if not values:
         raise ConversionError("there is nothing that a TensorFlow checkpoint can hold")
-    directory = output.directory.absolute()
+    scratch = output.directory / f"{output.name}.parts"
+    scratch.make_directory()
     # The caller may be building a graph, or have a default device with little memory.
     eager = tf.__internal__.eager_context.eager_mode()
-    with tempfile.TemporaryDirectory(dir=directory) as scratch, eager, tf.device("CPU:0"):
+    with eager, tf.device("CPU:0"):
         try:
             parts: list[str] = []
             for keys in _shards(values, output.shard_size or _SHARD_SIZE):
@@ -145,9 +145,10 @@ def write(contents: Contents, output: Output) -> None:
                 )
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=parts,
-                destination_prefix=str(tf_files.prefix_of(directory / output.name)),
+                destination_prefix=str(tf_files.prefix_of(output.path)),
                 delete_old_dirs=False,
             )
         except tf.errors.OpError as error:
             cause = f"TensorFlow could not write {quoted(output.name)}: {error.message}"
             raise StorageError(cause) from error
+    scratch.remove_tree()

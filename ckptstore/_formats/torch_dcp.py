@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from pathlib import Path
+import io
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
 from .. import _dtypes
+from .._files.paths import StoredPath, is_file_name
 from .._memory import Block, NDArray, Shape, block_shape, element_count
 from .._text import quoted
 from .base import Contents, Damaged, Format, LazyTensor
 from .blaming import blaming, read_head
-from .file_ranges import FileRange
 from .flattening import Keys, mapped, nested
 from .torch_file import read_archive
 from .torch_tensors import VALUE_BUILDERS, dtype_name
@@ -23,23 +23,23 @@ _METADATA = ".metadata"
 
 
 class _Stored(NamedTuple):
-    file: Path
+    file: StoredPath
     offset: int
     length: int
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Contents]:
-        with blaming(self.file), self.file.open("rb") as file:
-            yield read_archive(FileRange(file, self.offset, self.length), str(self.file))
+        with blaming(self.file), self.file.open() as file:
+            yield read_archive(file.part(self.offset, self.length), str(self.file))
 
 
-def recognises(path: Path, head: bytes) -> bool:
-    return path.is_dir() and ((path / _METADATA).is_file() or any(path.glob("__*.distcp")))
+def recognises(path: StoredPath, head: bytes) -> bool:
+    return path.is_dir() and ((path / _METADATA).is_file() or bool(path.entries("__*.distcp")))
 
 
-def _locate(directory: Path, fields: dict[str, Any]) -> _Stored:
+def _locate(directory: StoredPath, fields: dict[str, Any]) -> _Stored:
     name = fields["relative_path"]
-    if Path(name).name != name:
+    if not is_file_name(name):
         raise Damaged(f"it names {name!r}, which is no file in its directory")
     if fields.get("transform_descriptors"):
         raise Damaged(
@@ -47,7 +47,7 @@ def _locate(directory: Path, fields: dict[str, Any]) -> _Stored:
             way_out="Save it without extensions",
         )
     stored = _Stored(directory / name, fields["offset"], fields["length"])
-    if stored.file.stat().st_size < stored.offset + stored.length:
+    if stored.file.size() < stored.offset + stored.length:
         read_head(stored.file)
         raise Damaged("it is truncated", stored.file)
     return stored
@@ -109,12 +109,12 @@ def _as_list_if_numbered(keys: Keys, branch: dict[Any, Any]) -> Any:
     return [branch[position] for position in range(len(branch))] if is_list else branch
 
 
-def read(directory: Path, stack: contextlib.ExitStack) -> Contents:
+def read(directory: StoredPath, stack: contextlib.ExitStack) -> Contents:
     path = directory / _METADATA
     notes: list[str] = []
     with blaming(path):
         read_head(path)
-        with path.open("rb") as file:
+        with io.BufferedReader(path.open()) as file:
             metadata = unpickle(file, str(path), VALUE_BUILDERS).state
         places = {
             (index.state["fqn"], index.state.get("offset")): _locate(directory, info.state)

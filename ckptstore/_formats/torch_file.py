@@ -6,18 +6,18 @@ import contextlib
 import io
 import zipfile
 import zlib
-from pathlib import Path
 
 import numpy as np
 
+from .._files.paths import StoredPath
+from .._files.streams import FileRange
 from .._memory import NDArray
 from . import torch_writing
 from .base import BLOCK_SIZE, Contents, Damaged, Format, Writer
-from .blaming import zip_names
-from .file_ranges import FileRange, start_of_member
 from .plain_data import to_plain
 from .torch_tensors import Tensors
 from .unpickling import unpickle
+from .zip_archives import start_of_member, zip_names
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _COUNT_SIZE = 8
@@ -31,7 +31,7 @@ def _is_legacy(head: bytes) -> bool:
     return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
 
 
-def recognises(path: Path, head: bytes) -> bool:
+def recognises(path: StoredPath, head: bytes) -> bool:
     return _is_legacy(head) or _root_of(zip_names(path, head)) is not None
 
 
@@ -114,8 +114,8 @@ def _read_legacy(data: FileRange, source: str) -> Contents:
     return Contents(state, notes=notes)
 
 
-def read(path: Path, stack: contextlib.ExitStack) -> Contents:
-    data = FileRange(stack.enter_context(path.open("rb")))
+def read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
+    data = stack.enter_context(path.open())
     is_legacy = _is_legacy(data.read_at(0, min(32, data.size)).tobytes())
     return (_read_legacy if is_legacy else read_archive)(data, str(path))
 

@@ -141,7 +141,7 @@ def write(contents: Contents, output: Output) -> None:
     output.omit_metadata(contents)
     emitter = _Emitter(output)
     pickled = pickle.PROTO + b"\x02" + emitter.emit(contents.state, "") + pickle.STOP
-    with zipfile.ZipFile(output.path, "x") as archive:
+    with output.path.create() as file, zipfile.ZipFile(file, "w") as archive:
         _add(archive, "data.pkl", [pickled])
         _add(archive, "byteorder", [b"little"])
         for tensor, key in emitter.storages.items():

@@ -1,9 +1,9 @@
 """Conversion among the formats that need no framework."""
 
 import collections
+import itertools
 import json
 import os
-import pathlib
 import subprocess
 import sys
 import zipfile
@@ -13,6 +13,7 @@ import pytest
 from support import assert_same, contents_of, damage, flip_bit, run_python
 
 import ckptstore
+from ckptstore import _core
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out of")
 
@@ -76,26 +77,72 @@ def test_a_failure_while_files_are_swapped_puts_the_old_ones_back(
     output = tmp_path / "out"
     ckptstore.convert(source, output, to="safetensors", shard_size=24)
     before = contents_of(output)
-    rename, calls = pathlib.Path.rename, iter(range(99))
+    rename, calls = _core.replace_file, iter(range(99))
 
-    def failing_once(old, new):
+    def failing_once(*arguments):
         if next(calls) == failing:
-            raise OSError(5, "Input/output error")
-        rename(old, new)
+            raise ckptstore.StorageError(5, "Input/output error")
+        rename(*arguments)
 
-    monkeypatch.setattr(pathlib.Path, "rename", failing_once)
+    monkeypatch.setattr(_core, "replace_file", failing_once)
     with pytest.raises(ckptstore.StorageError):
         ckptstore.convert(source, output, to="safetensors", shard_size=30, force=True)
     assert contents_of(output) == before
 
 
 def test_an_output_is_synced_before_and_after_it_is_put_in_place(tmp_path, source, monkeypatch):
-    output, fsync, synced = tmp_path / "out.npz", os.fsync, []
+    output, synced = tmp_path / "out.npz", []
+    finish, sync = _core.WritableFile.finish, _core.sync_directory
     monkeypatch.setattr(
-        os, "fsync", lambda f: (fsync(f), synced.append((os.fstat(f).st_ino, output.exists())))
+        _core.WritableFile,
+        "finish",
+        lambda f: (finish(f), synced.append(("file", output.exists()))),
+    )
+    monkeypatch.setattr(
+        _core, "sync_directory", lambda s, d: (sync(s, d), synced.append((d, output.exists())))
     )
     ckptstore.convert(source, output)
-    assert {(output.stat().st_ino, False), (tmp_path.stat().st_ino, True)} <= set(synced)
+    assert {("file", False), (bytes(tmp_path), True)} <= set(synced)
+
+
+def test_replacing_a_link_leaves_what_it_points_to(tmp_path, source):
+    ckptstore.convert(source, tmp_path / "theirs", to="popxl")
+    before = contents_of(tmp_path / "theirs")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/model").symlink_to(tmp_path / "theirs/model")
+    ckptstore.convert(source, tmp_path / "out", to="popxl", force=True)
+    assert contents_of(tmp_path / "theirs") == before == contents_of(tmp_path / "out")
+    assert sorted(os.listdir(tmp_path / "out")) == ["model", "session_info.json"]
+
+
+@pytest.mark.parametrize("name", ["out.pt", "out.npz", "out.safetensors"])
+def test_a_read_that_fails_is_not_called_damage(tmp_path, source, monkeypatch, name):
+    ckptstore.convert(source, tmp_path / name)
+    read_into = _core.ReadableFile.read_into
+    for failing in itertools.count():
+        calls = itertools.count()
+
+        def failing_once(*arguments, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise ckptstore.StorageError(5, "Input/output error")
+            read_into(*arguments)
+
+        monkeypatch.setattr(_core.ReadableFile, "read_into", failing_once)
+        try:
+            ckptstore.load(tmp_path / name)
+        except ckptstore.StorageError:
+            continue
+        assert 0 < next(calls) == failing
+        break
+
+
+def test_a_fifo_in_place_of_a_shard_is_refused(tmp_path, source):
+    ckptstore.convert(source, tmp_path / "out", to="safetensors", shard_size=24)
+    shard = next((tmp_path / "out").glob("*.safetensors"))
+    shard.unlink()
+    os.mkfifo(shard)
+    with pytest.raises(ckptstore.CorruptCheckpointError, match=f"{shard.name}.*not a regular file"):
+        ckptstore.load(tmp_path / "out")
 
 
 def test_a_full_disk_keeps_the_old_output(tmp_path, path):

@@ -5,10 +5,10 @@ import warnings
 
 from ..._arguments import PathLike, resolve_path, whole_number
 from ..._errors import CheckpointError, message_of
-from ..._formats import file_sets
 from ..._location import locate
 from ..._text import printable
 from .._instances import instance_index
+from . import _task_layout
 from ._loading import load_checkpoint
 from ._saving import save_checkpoint
 
@@ -20,7 +20,7 @@ def _remove(directory: str, layout: str) -> None:
             if layout == "ckptstore":
                 locate(directory).remove_checkpoint()
             else:
-                file_sets.remove(directory)
+                _task_layout.remove(directory)
     except (OSError, CheckpointError) as error:
         warnings.warn(f"{printable(directory)} was left: {message_of(error)}", stacklevel=3)
 

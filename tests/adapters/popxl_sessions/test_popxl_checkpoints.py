@@ -12,6 +12,7 @@ from popxl_programs import SHAPES, FileLoader, StateLoader, make_session, run, t
 from support import assert_same, contents_of, flip_bit
 
 import ckptstore
+from ckptstore import _core
 from ckptstore.adapters.popxl import load_checkpoint, save_checkpoint
 
 pytestmark = [pytest.mark.ipu, pytest.mark.filterwarnings("error::UserWarning")]
@@ -273,13 +274,17 @@ def fail_from_call(patch, number):
     def failing(real):
         def call(*arguments, **options):
             if next(calls) >= number:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                raise ckptstore.StorageError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return real(*arguments, **options)
 
         return call
 
-    for name in ("fsync", "mkdir", "rename", "replace", "rmdir", "unlink"):
-        patch.setattr(os, name, failing(getattr(os, name)))
+    patch.setattr(_core.WritableFile, "finish", failing(_core.WritableFile.finish))
+    for name in (
+        *("sync_directory", "make_directory", "remove_directory_if_empty"),
+        *("replace_file", "remove_file"),
+    ):
+        patch.setattr(_core, name, failing(getattr(_core, name)))
 
 
 def test_an_overwrite_stopped_at_any_point_leaves_the_old_or_the_new(tmp_path, monkeypatch):
@@ -306,15 +311,28 @@ def test_an_overwrite_stopped_at_any_point_leaves_the_old_or_the_new(tmp_path, m
 
 def test_every_new_file_is_synced_before_an_old_one_is_replaced(path, monkeypatch):
     save_checkpoint(trained(), path, layout="task_session")
-    synced, fsync, replace = set(), os.fsync, os.replace
+    synced, sync, replace = set(), _core.sync_directory, _core.replace_file
 
-    def checked_replace(source, destination):
-        needed = (source, os.path.dirname(source), path)
-        assert {os.stat(each).st_ino for each in needed} <= synced
-        replace(source, destination)
+    class File(_core.WritableFile):
+        def __init__(self, storage, name):
+            super().__init__(storage, name)
+            self.inode = os.stat(name).st_ino
 
-    monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), synced.add(os.fstat(file).st_ino)))
-    monkeypatch.setattr(os, "replace", checked_replace)
+        def finish(self):
+            super().finish()
+            synced.add(self.inode)
+
+    def checked_replace(storage, source, destination):
+        if not os.path.isdir(source):
+            needed = (source, os.path.dirname(source), path)
+            assert {os.stat(each).st_ino for each in needed} <= synced
+        replace(storage, source, destination)
+
+    monkeypatch.setattr(_core, "WritableFile", File)
+    monkeypatch.setattr(
+        _core, "sync_directory", lambda s, d: (sync(s, d), synced.add(os.stat(d).st_ino))
+    )
+    monkeypatch.setattr(_core, "replace_file", checked_replace)
     save_checkpoint(trained(2), path, layout="task_session")
     assert (path / "model").stat().st_ino in synced
     assert json.loads((path / "session_info.json").read_text()) == {"steps": 2}

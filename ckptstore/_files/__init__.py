@@ -1,0 +1,1 @@
+"""Paths and file objects over the core's storage, for the formats that Python handles."""

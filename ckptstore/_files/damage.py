@@ -1,0 +1,12 @@
+from __future__ import annotations
+
+
+class Damaged(Exception):
+    """A file is truncated, malformed or missing. The message need not name the file."""
+
+    way_out = "Fetch it again, or use a backup"
+
+    def __init__(self, cause: str, file: object = None, way_out: str | None = None) -> None:
+        super().__init__(cause)
+        self.way_out = way_out or self.way_out
+        self.file = file  # its path, if that is not the one that the user gave
