@@ -22,15 +22,13 @@ from ._tree.encoding import Symbol
 def open_reader(
     path: Where, threads: int | None = None, storage_options: StorageOptions = None
 ) -> Reader:
-    location = locate(path, storage_options)
+    location = locate(path, storage_options, keep_last_link=True)
     try:
         return NativeReader(location, threads)
     except CheckpointNotFoundError:
         # Our shards are safetensors files, and must not pass for a checkpoint without their index.
         if location.survey()[0] in ("unfinished", "orphaned"):
             raise
-        if location.is_local:
-            location = locate(path, keep_last_link=True)
         foreign = backups.to_read(StoredPath(location).for_reading())
         found = _formats.recognise(foreign)
         if found is None:

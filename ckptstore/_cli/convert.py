@@ -9,9 +9,8 @@ import click
 from .._conversion.converting import OmissionWarning, convert, target_format
 from .._conversion.editing import float_dtype
 from .._files.paths import StoredPath
-from .._location import locate
 from .._text import quoted, size_text
-from .common import LOCATION, counted, json_option, print_json, print_lines
+from .common import LOCATION, counted, json_option, located, print_json, print_lines, storage_option
 
 
 def _rules(context: Any, parameter: Any, given: tuple[str, ...]) -> dict[str, str]:
@@ -49,13 +48,16 @@ def _rules(context: Any, parameter: Any, given: tuple[str, ...]) -> dict[str, st
 @click.option("--shard-size", type=click.IntRange(min=1), help="The most bytes in one shard.")
 @click.option("--force", is_flag=True, help="Replace an earlier output.")
 @click.option("--dry-run", is_flag=True, help="Report, and write nothing.")
+@storage_option
 @json_option
 def command(source: str, destination: str, as_json: bool, **options: Any) -> None:
     """Write a checkpoint in another format."""
     if options["like"] is None and (options["mapping"] or not options["strict"]):
         raise click.UsageError("--mapping and --no-strict need --like")
+    for given in filter(None, (source, options["like"])):
+        located(given, options["storage_options"])  # a malformed URL is a wrong call
     try:
-        target_format(StoredPath(locate(destination)), options["to"])
+        target_format(StoredPath(located(destination, options["storage_options"])), options["to"])
         if options["dtype"] is not None:
             float_dtype(options["dtype"])
     except ValueError as error:

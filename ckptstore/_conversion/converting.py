@@ -21,6 +21,7 @@ from .._reader import Reader
 from .._readers import contents_of, open_reader
 from .._text import printable, quoted
 from .._transferring.report import Report
+from .._transferring.sides import is_path
 from .._transferring.stored import StoredModel
 from . import editing
 from .native_writing import write_native
@@ -182,10 +183,12 @@ def convert(
             contents = contents_of(reader, tree)
             record = reader.parse_section(recording.SECTION, bytes) if to == NATIVE else None
         else:
-            source = StoredModel(src, stack, select)
+            source = StoredModel(locate(src, storage_options, keep_last_link=True), stack, select)
             reader = source.reader
+            if is_path(like):
+                like = StoredModel(locate(like, storage_options, keep_last_link=True), stack)
             contents, layers, record = relayered(
-                source, like, to, stack, mapping=mapping, strict=strict, dry_run=dry_run
+                source, like, to, mapping=mapping, strict=strict, dry_run=dry_run
             )
         if weights_only or rename:
             record = None  # it goes by the old names

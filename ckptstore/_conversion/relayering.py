@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from .._layers import recording
 from .._layers.base import Arrays
 from .._memory import NDArray
 from .._transferring.report import Report
-from .._transferring.sides import Side, is_path, live_side, refusing
+from .._transferring.sides import Side, live_side, refusing
 from .._transferring.stored import StoredModel, part_of
 from .._transferring.transfers import plan_with
 
@@ -76,16 +75,16 @@ def relayered(
     source: StoredModel,
     like: Any,
     to: str,
-    stack: contextlib.ExitStack,
     *,
     mapping: Any,
     strict: bool,
     dry_run: bool,
 ) -> Relayered:
+    """`like` is a live model, or a stored one."""
     lay_out: Callable[[Any, str, Arrays], tuple[Contents, bytes | None]]
-    if is_path(like):
-        template: Any = StoredModel(like, stack)
-        target, lay_out = template.side, _like_file
+    if isinstance(like, StoredModel):
+        template: Any = like
+        target, lay_out = like.side, _like_file
     else:
         template = target = live_side(like, "target")
         lay_out = _like_live
