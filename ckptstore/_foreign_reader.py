@@ -76,6 +76,8 @@ class ForeignReader(Reader):
             "ranking": None,
             "tensors": len(self._infos),
             "shards": 0,
+            "reused_bytes": 0,
+            "origins": {},
             "stored_bytes": stored_bytes or sum(tensor.size for tensor in self._tensors),
         }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .._conversion.converting import OmissionWarning, convert, target_format
+from .._conversion.converting import OmissionWarning, check_compress, convert, target_format
 from .._conversion.editing import float_dtype
 from .._files.paths import StoredPath
 from .._text import quoted, size_text
@@ -46,6 +46,7 @@ def _rules(context: Any, parameter: Any, given: tuple[str, ...]) -> dict[str, st
 @click.option("--dtype", help="Cast all floats to this float type.")
 @click.option("--weights-only", is_flag=True, help="Take only the model's own tensors.")
 @click.option("--shard-size", type=click.IntRange(min=1), help="The most bytes in one shard.")
+@click.option("--compress", is_flag=True, help="Compress losslessly. Only for ckptstore's format.")
 @click.option("--force", is_flag=True, help="Replace an earlier output.")
 @click.option("--dry-run", is_flag=True, help="Report, and write nothing.")
 @storage_option
@@ -57,7 +58,8 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
     for given in filter(None, (source, options["like"])):
         located(given, options["storage_options"])  # a malformed URL is a wrong call
     try:
-        target_format(StoredPath(located(destination, options["storage_options"])), options["to"])
+        path = StoredPath(located(destination, options["storage_options"]))
+        check_compress(target_format(path, options["to"]), options["compress"])
         if options["dtype"] is not None:
             float_dtype(options["dtype"])
     except ValueError as error:

@@ -61,6 +61,11 @@ def target_format(path: StoredPath, to: str | None) -> str:
     return NATIVE
 
 
+def check_compress(to: str, compress: bool) -> None:
+    if compress and to != NATIVE:
+        raise ValueError(f"only ckptstore's own format is compressed, not {to}. Leave out compress")
+
+
 def _edited(contents: Contents, weights_only: bool, rename: Mapping[str, str] | None) -> Contents:
     if weights_only:
         state = weights_of(contents)
@@ -103,13 +108,13 @@ def _write(
     to: str,
     force: bool,
     shard_size: int | None,
-    record: bytes | None,
+    **native: Any,
 ) -> dict[str, str]:
-    """Returns what was omitted."""
+    """Returns what was omitted. `native` are options that only our own format has."""
     step, metrics = reader.manifest["step"], reader.manifest["metrics"]
     if to == NATIVE:
         write_native(
-            contents, path.location, force, shard_size, step=step, metrics=metrics, layers=record
+            contents, path.location, force, shard_size, step=step, metrics=metrics, **native
         )
         return {}
     omitted = {} if step is None else {"the step and metrics": "the format has no place for them"}
@@ -145,6 +150,7 @@ def convert(
     dtype: Any = None,
     weights_only: bool = False,
     shard_size: int | None = None,
+    compress: bool = False,
     force: bool = False,
     dry_run: bool = False,
     progress: ProgressSetting = None,
@@ -162,6 +168,7 @@ def convert(
         dtype: A float dtype to which all floats are cast. Overflow is an error.
         weights_only: Whether to keep only the model's tensors, out of whatever holds them.
         shard_size: The most bytes in one file, for formats that have shards.
+        compress: As in `save`. Only for our own format.
         force: Whether to replace an earlier output.
         dry_run: Whether to stop before writing. What a format would omit is not known then.
         progress: False for no bar at a terminal, or a function of (bytes done, bytes in all).
@@ -169,6 +176,7 @@ def convert(
     """
     path = StoredPath(locate(dst, storage_options, keep_last_link=True))
     to = target_format(path, to)
+    check_compress(to, compress)
     dtype = None if dtype is None else editing.float_dtype(dtype)
     shard_size = None if shard_size is None else whole_number("shard_size", shard_size, 1)
     if like is None and (mapping is not None or not strict):
@@ -183,10 +191,10 @@ def convert(
             contents = contents_of(reader, tree)
             record = reader.parse_section(recording.SECTION, bytes) if to == NATIVE else None
         else:
-            source = StoredModel(locate(src, storage_options, keep_last_link=True), stack, select)
+            source = StoredModel(src, stack, select, storage_options)
             reader = source.reader
             if is_path(like):
-                like = StoredModel(locate(like, storage_options, keep_last_link=True), stack)
+                like = StoredModel(like, stack, None, storage_options)
             contents, layers, record = relayered(
                 source, like, to, mapping=mapping, strict=strict, dry_run=dry_run
             )
@@ -203,7 +211,9 @@ def convert(
         if not dry_run:
             with Progress("Converting", progress, size) as shown:
                 contents.state = _reporting(contents.state, shown)
-                omitted = _write(reader, contents, path, to, force, shard_size, record)
+                omitted = _write(
+                    reader, contents, path, to, force, shard_size, layers=record, compress=compress
+                )
     if omitted:
         listing = "".join(f"\n  {quoted(name)}: {printable(why)}" for name, why in omitted.items())
         warnings.warn(

@@ -34,7 +34,7 @@ class StoredPath:
 
     def for_reading(self) -> StoredPath:
         """Asks each question of a remote storage only once, and so does not see later changes."""
-        return self if self.is_local else StoredPath(self.location, {})
+        return self if self.is_local else StoredPath(self.location, self._answers or {})
 
     def __str__(self) -> str:
         return self.location.path
@@ -120,7 +120,7 @@ class StoredPath:
         yield self
 
     def files(self) -> list[StoredPath]:
-        return [each for each in self.walk() if each.is_file()]
+        return [each for each in self.for_reading().walk() if each.is_file()]
 
     def open(self) -> FileRange:
         """Unbuffered. Raises Damaged for what is missing, or is no regular file."""
@@ -151,7 +151,9 @@ class StoredPath:
 
     def make_directory(self) -> None:
         """With any that are missing above it, durably."""
-        if not self.is_dir() and self.parent != self:
+        if not self.is_local:  # fsspec makes those above, where there are directories at all
+            self._call(_core.make_directory)
+        elif not self.is_dir():
             self.parent.make_directory()
             self._call(_core.make_directory)
             self.parent.sync()
@@ -178,7 +180,7 @@ class StoredPath:
         self._call(_core.remove_directory_if_empty if is_directory else _core.remove_file)
 
     def remove_tree(self) -> None:
-        for each in self.walk():
+        for each in self.for_reading().walk():
             each.remove()
 
 

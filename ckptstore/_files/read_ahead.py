@@ -32,7 +32,8 @@ class ReadAhead:
                 window = self._window_from(offset, len(buffer))[: len(buffer)]
                 buffer[: len(window)] = window
                 offset, buffer = offset + len(window), buffer[len(window) :]
-        self._fetch(offset, buffer)
+        if buffer:
+            self._fetch(offset, buffer)
 
     def _window_from(self, offset: int, wanted: int) -> memoryview:
         size = max(wanted, _LEAST)

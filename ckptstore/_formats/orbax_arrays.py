@@ -10,9 +10,8 @@ from typing import Any, Callable, Iterator
 from .._files.paths import StoredPath
 from .._memory import Block, NDArray
 from .._text import quoted
-from .base import Damaged, LazyTensor, refuse_url, require
+from .base import Damaged, LazyTensor, require
 
-LIBRARY = "TensorStore"
 MANIFEST = "manifest.ocdbt"
 ARRAY_DETAILS = "array_metadatas/process_0"
 KEY_KIND = "random_key_impl"
@@ -73,7 +72,6 @@ class Arrays:
     def __init__(
         self, directory: StoredPath, description: dict[str, Any], stack: contextlib.ExitStack
     ) -> None:
-        refuse_url(directory, LIBRARY, "Download it first")
         self._tensorstore = require("tensorstore", "orbax")
         self._context = new_context(self._tensorstore)
         self._directory = directory

@@ -12,11 +12,12 @@ from .._errors import ConversionError
 from .._files.paths import StoredPath
 from .._text import printable, quoted
 from . import flax_msgpack, orbax_writing
-from .base import Contents, Damaged, Format, Writer
+from .base import Contents, Damaged, Format, Writer, refuse_url
 from .blaming import read_head
-from .orbax_arrays import LIBRARY, MANIFEST, Arrays
+from .orbax_arrays import MANIFEST, Arrays
 from .orbax_writing import EMPTY, SEQUENCE_KEY, STEP_FILE, TREE_FILE
 
+_LIBRARY = "TensorStore"
 # Early releases kept the tree, and small values, in this msgpack file.
 _AGGREGATE = "checkpoint"
 _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
@@ -70,8 +71,8 @@ def _custom_metadata(description: Any) -> dict[str, Any]:
 
 
 def _read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
-    real = os.path.realpath(str(path)) if path.is_local else str(path)
-    if any(_UNFINISHED in part for part in real.split("/")[-2:]):
+    refuse_url(path, _LIBRARY, "Download it first")
+    if any(_UNFINISHED in part for part in os.path.realpath(str(path)).split("/")[-2:]):
         raise Damaged("Orbax never finished saving it", way_out="Use an earlier step")
     if _is_tree(path):
         contents = _read_tree(path, stack)
@@ -227,5 +228,5 @@ def _existing(path: StoredPath) -> list[StoredPath]:
 
 
 FORMAT = Format(
-    "orbax", _recognises, _read, Writer("orbax", (), orbax_writing.write, _existing, LIBRARY)
+    "orbax", _recognises, _read, Writer("orbax", (), orbax_writing.write, _existing, _LIBRARY)
 )

@@ -160,6 +160,17 @@ def test_a_full_disk_keeps_the_old_output(tmp_path, path):
     assert len(os.listdir(tmp_path)) == 2
 
 
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_only_our_own_format_is_compressed(tmp_path, save):
+    with open(tmp_path / "in", "wb") as file:
+        save(file, np.random.default_rng(0).normal(size=500_000).astype("f4"))
+    ckptstore.convert(tmp_path / "in", tmp_path / "out", compress=True)
+    assert_same(ckptstore.load(tmp_path / "out"), ckptstore.load(tmp_path / "in"))
+    assert sum(map(len, contents_of(tmp_path / "out").values())) < 1_800_000
+    with pytest.raises(ValueError, match="only ckptstore's own"):
+        ckptstore.convert(tmp_path / "in", tmp_path / "out.pt", compress=True)
+
+
 def test_a_file_converts_onto_itself(tmp_path, source):
     ckptstore.convert(source, tmp_path / "a.pt")
     ckptstore.convert(tmp_path / "a.pt", tmp_path / "a.pt", dtype="fp16", force=True)
@@ -264,6 +275,11 @@ def test_the_command_line(tmp_path, source):
     assert json.loads(cli("inspect", output, "--json"))["format"] == "safetensors"
     cli("convert", output, tmp_path / "out.npz")
     assert cli("diff", output, tmp_path / "out.npz").startswith("3 equal, 0 changed")
-    for wrong in (["--to", "gguf"], ["--dtype", "int8"], ["--rename", "x"]):
+    for wrong in (
+        ["--to", "gguf"],
+        ["--dtype", "int8"],
+        ["--rename", "x"],
+        ["--to=npz", "--compress"],
+    ):
         cli("convert", source, tmp_path / "other", *wrong, status=2)
     assert ".onnx" in cli("convert", source, tmp_path / "model.onnx", status=2)
