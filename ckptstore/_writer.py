@@ -32,6 +32,7 @@ class SaveResult:
     bytes: int  # written to disk, by all ranks
     stall: float  # the seconds for which the caller was held up
     seconds: float  # spent on writing and committing
+    reused: int = 0  # the bytes in shards that an earlier step wrote
 
     @property
     def bandwidth(self) -> float:
@@ -130,9 +131,10 @@ class Writer:
         with Progress("Saving", progress) as shown:
             manifest = self._commit(shown.whole())
         seconds = time.perf_counter() - started
-        size = manifest["stored_bytes"]
+        reused = manifest["reused_bytes"]
+        size = manifest["stored_bytes"] - reused
         result = SaveResult(
-            options.location.path, options.step, options.metrics, size, stall(), seconds
+            options.location.path, options.step, options.metrics, size, stall(), seconds, reused
         )
         logger.info(
             "saved %s: %s in %.3f s (%s/s), stall %.3f s",

@@ -329,7 +329,6 @@ class Store:
             overwrite = overwrite or self._may_replace(self._directory.at(step))
             self._before_first_save(step)
             after_commit = functools.partial(self._after_commit, step, pin, tag)
-        latest = self.latest_step() if self._incremental else None
         return SaveOptions(
             self._directory.location_of(step),
             metadata,
@@ -340,11 +339,17 @@ class Store:
             step=step,
             compress=self._compress,
             incremental=self._incremental,
-            base=None if latest is None else self._directory.location_of(latest),
+            base=self._base_for(step) if self._incremental else None,
             metrics=floats,
             ranking=self._ranking(),
             after_commit=after_commit,
         )
+
+    def _base_for(self, step: int) -> Location | None:
+        """The nearest step of this run, whose shards the save may reuse."""
+        earlier = (n for n in reversed(self._directory.numbers()) if n <= step)
+        found = map(self._directory.at, earlier)
+        return next((d.location for d in found if d.committed and "link" not in d.marks), None)
 
     def _warn_of_later_steps(self, step: int) -> None:
         later = map(self._directory.at, (n for n in self._directory.numbers() if n > step))
