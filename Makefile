@@ -33,7 +33,7 @@ test-sanitizers: $(VENV)/build.stamp
 	tests/cpp/sanitize.sh
 
 fuzz: core $(VENV)/dev.stamp
-	tests/fuzz/run.sh
+	VENV=$(VENV) tests/fuzz/run.sh $(SECONDS_EACH)
 
 faults: core $(VENV)/dev.stamp
 	$(VENV)/bin/python tests/faults/table.py $(ARGS)

@@ -51,7 +51,6 @@ class Side:
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.mapping = self.dialect  # the old name
         self.widened = self.model.widened() if self.model else {}
         self.activations = [each for each in self.layers if each.kind == kinds.ACTIVATION]
         self.layers = [each for each in self.layers if each.kind != kinds.ACTIVATION]

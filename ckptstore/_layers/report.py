@@ -1,5 +1,0 @@
-"""Moved."""
-
-from .._transferring.report import Report
-
-__all__ = ["Report"]
