@@ -56,13 +56,14 @@ def print_row(cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def print_table(ours, peers, scale):
-    """Returns the names of those of ours that lost anything."""
+def print_table(ours, peers, scale, others):
+    """Returns the names of those of ours that lost anything. The first of ours is the default."""
     print_row(HEADINGS)
     print_row(["---", *["---:"] * (len(HEADINGS) - 1)])
     losers = []
     for name, contender in {**ours, **peers}.items():
-        results = in_child(measure, contender, scale)
+        is_compared = name in peers or name == next(iter(ours))
+        results = in_child(measure, contender, scale if is_compared else scale * others)
         print_row([f"ckptstore: {name}" if name in ours else name, *cells_of(results)])
         losers += [name] if name in ours and has_losses(results) else []
     return losers
@@ -71,14 +72,17 @@ def print_table(ours, peers, scale):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the numbers of trials")
-    scale = parser.parse_args().scale
-    if scale <= 0:
-        parser.error("--scale must be above 0")
+    parser.add_argument(
+        "--others", type=float, default=0.1, help="the share of them for our other paths"
+    )
+    arguments = parser.parse_args()
+    if min(arguments.scale, arguments.others) <= 0:
+        parser.error("--scale and --others must be above 0")
     if os.geteuid() != 0:
         parser.error("mounting file systems needs root")
     started = time.monotonic()
     ours = {**contenders.ours(), **contenders.GROUPS, **contenders.CONVERSIONS}
-    losers = print_table(ours, contenders.PEERS, scale)
+    losers = print_table(ours, contenders.PEERS, arguments.scale, arguments.others)
     print(f"took {time.monotonic() - started:.0f} s", file=sys.stderr)
     if losers:
         sys.exit("ckptstore lost data: " + "; ".join(losers))

@@ -4,9 +4,11 @@ import os
 
 import pytest
 
+import ckptstore
+
 from . import contenders, disks, table, trials
 from .processes import in_child
-from .trials import KEPT, ROLLED_BACK, UNREADABLE, WRONG
+from .trials import CRASHED, KEPT, UNREADABLE, WRONG
 
 pytestmark = pytest.mark.slow
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a file system needs root")
@@ -18,7 +20,7 @@ CUTS = len(trials.POWER_CUTS)
 @pytest.mark.parametrize("name", contenders.ours())
 def test_no_flipped_bit_loads_wrongly(apart, name):
     outcomes = apart(trials.flip_bits, ALL[name], 100)
-    assert outcomes[WRONG] == outcomes[ROLLED_BACK] == 0
+    assert not table.has_losses({trials.flip_bits: outcomes})
     assert outcomes[UNREADABLE] > 0
 
 
@@ -55,6 +57,19 @@ def test_no_fault_loses_a_save_by_several_ranks(apart):
     assert {name: found for name, found in results.items() if table.has_losses(found)} == {}
 
 
+class Fragile(contenders.Plain):
+    def load(self, root):
+        if not ckptstore.verify(root / "checkpoint").ok:
+            os._exit(1)
+        return super().load(root)
+
+
+def test_a_load_that_crashes_is_counted_against_its_library(apart):
+    outcomes = apart(trials.flip_bits, Fragile(), 3)
+    assert outcomes == {CRASHED: 3}
+    assert table.has_losses({trials.flip_bits: outcomes})
+
+
 def test_flips_and_kills_catch_a_careless_writer(apart):
     assert apart(trials.flip_bits, contenders.Careless(), 20)[WRONG] > 0
     assert set(apart(trials.kill, contenders.Careless(), 30)) - {KEPT}
@@ -71,7 +86,7 @@ def test_full_disks_and_power_cuts_catch_a_careless_writer(apart):
 def test_the_table_names_those_of_ours_that_lose_anything(apart):
     ours = {"sound": contenders.Plain(), "unsynced": contenders.Plain(durable=False)}
     peers = {"safetensors": contenders.Safetensors()}
-    assert apart(table.print_table, ours, peers, 0.005) == ["unsynced"]
+    assert apart(table.print_table, ours, peers, 0.005, 1) == ["unsynced"]
 
 
 def cut_a_disk_that_is_not_mounted():

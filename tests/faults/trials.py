@@ -1,11 +1,13 @@
 """Real faults. Each function takes a contender and a number of trials, and counts the outcomes."""
 
 import collections
+import functools
 import itertools
 import os
 import random
 import resource
 import shutil
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +15,8 @@ from pathlib import Path
 from support import flip_bit
 
 from . import disks
-from .states import LARGE, TENSORS, state_of, version_of
+from .processes import Child
+from .states import LARGE, SMALL, TENSORS, state_of, version_of
 from .trainer import Trainer
 
 KEPT = "kept"  # the last acknowledged save loads, or a later one
@@ -21,8 +24,10 @@ ROLLED_BACK = "rolled back"  # an earlier one loads
 ABSENT = "absent"
 UNREADABLE = "unreadable"
 WRONG = "wrong"  # something loads, with no error, that was never saved
+CRASHED = "crashed"  # loading ended the process, or hung
 
 _DISK_SIZE = 64 << 20
+_LONGEST_LOAD = 60  # seconds
 
 
 def outcome_of(contender, root, acknowledged):
@@ -46,23 +51,38 @@ def _warm_trainer(contender):
     return Trainer(contender)
 
 
-def flip_bits(contender, count):
-    """One at a time, anywhere in the checkpoint's files."""
-    chance, outcomes = random.Random(0), collections.Counter()
-    root = Path(tempfile.mkdtemp())
-    with _warm_trainer(contender) as trainer:
-        last = trainer.save_history(root)
-        assert not trainer.save(root, last)
+def _load_with_each_flip(contender, root, version, flips, pipe):
     # One bit can make a pickle ask for tens of gigabytes.
-    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-    files = sorted(filter(Path.is_file, root.rglob("*")))
-    for file in chance.choices(files, [file.stat().st_size for file in files], k=count):
-        place = chance.randrange(file.stat().st_size), chance.randrange(8)
-        flip_bit(file, *place)
-        outcomes[outcome_of(contender, root, last)] += 1
-        flip_bit(file, *place)
-    assert outcome_of(contender, root, last) == KEPT
-    return outcomes
+    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+    for flip in flips:
+        signal.alarm(_LONGEST_LOAD)
+        flip_bit(*flip)
+        outcome = outcome_of(contender, root, version)
+        flip_bit(*flip)
+        pipe.send(outcome)
+
+
+def flip_bits(contender, count):
+    """One at a time, anywhere in a checkpoint that is small, so that many hit its metadata."""
+    chance, outcomes = random.Random(0), []
+    root, version = Path(tempfile.mkdtemp()), contender.history + 1
+    with _warm_trainer(contender) as trainer:
+        assert not any(trainer.save(root, each, SMALL) for each in range(1, version + 1))
+    sizes = {file: file.stat().st_size for file in sorted(root.rglob("*")) if file.is_file()}
+    files = chance.choices(list(sizes), sizes.values(), k=count)
+    flips = [(file, chance.randrange(sizes[file]), chance.randrange(8)) for file in files]
+    while len(outcomes) < count:
+        rest = flips[len(outcomes) :]
+        loader = Child(functools.partial(_load_with_each_flip, contender, root, version, rest))
+        try:
+            for _ in rest:
+                outcomes.append(loader.pipe.recv())
+        except EOFError:
+            flip_bit(*flips[len(outcomes)])
+            outcomes.append(CRASHED)
+        loader.close()
+    assert outcome_of(contender, root, version) == KEPT
+    return collections.Counter(outcomes)
 
 
 def _save_for_a_while(trainer, root, version, chance):
