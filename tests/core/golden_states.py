@@ -1,6 +1,7 @@
 """What the checkpoints in tests/golden hold. Neither they nor these values may ever change."""
 
 import collections
+import hashlib
 import pathlib
 
 import numpy as np
@@ -60,3 +61,25 @@ def v1_arrays():
         "__metadata__": np.ones(1, "u1"),
         "split": (np.arange(2 * 270_000) % 251).astype("u1").reshape(2, 270_000),
     }
+
+
+def _scrambled(count):
+    """Bytes that do not compress, and depend on no generator."""
+    blocks = (hashlib.sha256(b"%d" % i).digest() for i in range(count // 32))
+    return np.frombuffer(b"".join(blocks), "u1")
+
+
+def v2_compressed():
+    ramp = np.arange(1500)
+    return {
+        "planes": {code: ramp.astype(code) for code in ("u1", "f2", "f4", "f8", "c16", "S6")},
+        "padded, then as it is": np.concatenate([np.zeros(1 << 18, "u1"), _scrambled(2048)]),
+        "noise": _scrambled(2048),
+        "split": np.repeat(np.arange(4, dtype="f4"), 40_000).reshape(4, -1),
+        "tied": [ramp, ramp],
+        "empty": np.zeros((0, 3), "f4"),
+    }
+
+
+def v2_incremental(step):
+    return {"frozen": np.arange(1000, dtype="f4"), "adapter": np.full(3, step, "i2")}

@@ -2,9 +2,11 @@
 
 import io
 import json
+import math
 
 import numpy as np
 import xxhash
+import zstandard
 
 
 def checked(data, expected):
@@ -16,7 +18,7 @@ def read_manifest(directory):
     text = (directory / "manifest.json").read_bytes().rstrip()
     manifest = json.loads(text)
     checked(text[: text.rindex(b',"manifest_xxh3"')], manifest["manifest_xxh3"])
-    assert (manifest["format"], manifest["version"]) == ("ckptstore", 1)
+    assert manifest["format"] == "ckptstore" and manifest["version"] in (1, 2)
     return manifest
 
 
@@ -38,14 +40,29 @@ class Stream(io.BytesIO):
         return self.read(self.number()).decode()
 
 
+def decompress(stored, size, item_size):
+    if len(stored) == size:
+        return stored
+    assert size / 256 <= len(stored) < size
+    with zstandard.ZstdDecompressor().stream_reader(stored, read_across_frames=True) as frames:
+        planes = np.frombuffer(frames.read(size + 1), np.uint8)
+    assert len(planes) == size
+    return planes.reshape(math.gcd(math.gcd(size, item_size), 8), -1).T.tobytes()
+
+
 def read_piece(table, rank, item_size, chunk_size, shards):
     start, extent = table.numbers(rank), table.numbers(rank)
     shard, offset, codec = table.numbers(3)
-    assert codec == 0
+    assert codec in (0, 1)
     size = int(np.prod(extent)) * item_size
-    data = shards[shard][offset : offset + size]
-    for first in range(0, size, chunk_size):
-        checked(data[first : first + chunk_size], table.read(16).hex())
+    sizes = [min(chunk_size, size - first) for first in range(0, size, chunk_size)]
+    chunks = [(size, table.read(16).hex()) for size in sizes]
+    stored = [(table.number(), table.read(16).hex()) for _ in chunks] if codec else chunks
+    data = bytearray()
+    for (size, checksum), (stored_size, stored_checksum) in zip(chunks, stored):
+        found = checked(shards[shard][offset : offset + stored_size], stored_checksum)
+        data += checked(decompress(found, size, item_size), checksum)
+        offset += stored_size
     box = tuple(slice(low, low + length) for low, length in zip(start, extent))
     return box, np.frombuffer(data, np.uint8).reshape(*extent, item_size)
 
@@ -75,7 +92,7 @@ def read_tensors(directory):
 
 
 def read_state(directory):
-    """For trees of dicts, lists, tuples, JSON's values and NumPy's own dtypes."""
+    """For trees of dicts, lists, tuples, ranks, JSON's values and NumPy's own dtypes."""
     tensors = read_tensors(directory)
 
     def value(node):
@@ -87,6 +104,6 @@ def read_state(directory):
         children = [value(child) for child in node[2]]
         if node[0] == "dict":
             return dict(zip(map(value, node[1]), children))
-        return {"list": list, "tuple": tuple}[node[0]](children)
+        return {"list": list, "ranks": list, "tuple": tuple}[node[0]](children)
 
     return value(json.loads(read_sections(directory)["tree"]))

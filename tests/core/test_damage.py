@@ -74,6 +74,14 @@ def test_verify_lists_every_damaged_tensor(path):
     assert (report.ok, bool(report), report.damaged) == (False, False, ["a", "c", "d"])
 
 
+def test_tied_names_do_not_multiply_the_findings(path):
+    ckptstore.save(path, [np.ones(10)] * 10, shard_size=8, durable=False)
+    for shard in shards_of(path):
+        flip_bit(shard)
+    report = ckptstore.verify(path)
+    assert (len(report.damaged), len(report.problems)) == (10, 10 + 9)
+
+
 def truncate(file, size):
     os.truncate(file, size if size >= 0 else file.stat().st_size + size)
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import reference_reader
 import xxhash
+import zstandard
+from golden_states import GOLDEN
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same, contents_of, index_of
@@ -20,10 +22,21 @@ STATE = {
 STATE["tied"] = STATE["large"]
 
 
+@pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("shard_size", [1500, 600_000, 1 << 30])
-def test_a_stranger_s_reader_agrees(path, shard_size):
-    ckptstore.save(path, STATE, shard_size=shard_size, durable=False)
+def test_a_stranger_s_reader_agrees(path, shard_size, compress):
+    ckptstore.save(path, STATE, shard_size=shard_size, compress=compress, durable=False)
     assert_same(reference_reader.read_state(path), STATE)
+
+
+@pytest.mark.parametrize(
+    "name", sorted(str(file.parent.relative_to(GOLDEN)) for file in GOLDEN.rglob("manifest.json"))
+)
+def test_a_stranger_s_reader_agrees_on_each_golden_checkpoint(name):
+    tensors = reference_reader.read_tensors(GOLDEN / name)
+    with ckptstore.open(GOLDEN / name) as opened:
+        expected = {tensor: opened[tensor].tobytes() for tensor in opened}
+    assert {tensor: data.tobytes() for tensor, (_, data) in tensors.items()} == expected
 
 
 def reseal(path, edit=lambda manifest: None, **sections):
@@ -126,6 +139,53 @@ def test_a_claim_of_a_terabyte_allocates_nothing(saved):
     table = table_of([2**37], [([0], [2**37], 4096)], chunk_size=1 << 21)
     reseal(saved, lambda manifest: manifest["shards"][0].update(size=2**41), table=table)
     with pytest.raises(ckptstore.CorruptCheckpointError, match="truncated"):
+        ckptstore.load(saved)
+
+
+def store_chunk(path, stored, data):
+    """Makes "w" one compressed chunk of 4,096 bytes."""
+    ckptstore.save(path, {"w": np.arange(512)}, compress=True)
+    (shard,) = path.glob("*.zplanes")
+    shard.write_bytes(stored)
+    table = table_of([512], [([0], [512], 0)])[:-17] + b"\x01" + xxhash.xxh3_128_digest(data)
+    table += number(len(stored)) + xxhash.xxh3_128_digest(stored)
+    reseal(path, lambda manifest: manifest["shards"][0].update(size=len(stored)), table=table)
+
+
+def test_a_stranger_s_frame_is_read(path):
+    data = np.arange(512).tobytes()
+    store_chunk(path, zstandard.compress(b"".join(data[k::8] for k in range(8)), 19), data)
+    assert_same(ckptstore.load(path), {"w": np.arange(512)})
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        (zstandard.compress(bytes(1 << 24)), "does not hold its 4096 bytes"),
+        (zstandard.compress(bytes(4095)), "does not hold its 4096 bytes"),
+        (b"not a zstd frame at all", "does not hold its 4096 bytes"),
+        (zstandard.compress(b"x" * 4096), "do not match their checksum"),
+        (bytes(15), "expand over 256 times"),
+        (b"", "expand over 256 times"),
+        (bytes(4097), "compressed chunk out of range"),
+    ],
+    ids=range(7),
+)
+def test_a_false_compressed_chunk_is_refused(path, stored, cause):
+    store_chunk(path, stored, bytes(4096))
+    with pytest.raises(ckptstore.CorruptCheckpointError, match=cause):
+        ckptstore.load(path)
+
+
+def test_a_note_of_damage_cannot_be_sent_out_of_the_store(saved):
+    reseal(saved, lambda manifest: manifest["shards"][0].update(origin="../x", recheck_from=0))
+    with pytest.raises(ckptstore.CorruptCheckpointError, match="origin"):
+        ckptstore.load(saved)
+
+
+def test_too_many_sections_are_refused(saved):
+    reseal(saved, **{f"section {i}": b"" for i in range(62)})
+    with pytest.raises(ckptstore.CorruptCheckpointError, match="too many sections"):
         ckptstore.load(saved)
 
 

@@ -1,5 +1,8 @@
+import shutil
+
+import numpy as np
 import pytest
-from golden_states import GOLDEN, METADATA, v1_arrays, v1_values
+from golden_states import GOLDEN, METADATA, v1_arrays, v1_values, v2_compressed, v2_incremental
 from support import assert_same
 
 import ckptstore
@@ -33,3 +36,37 @@ def test_version_1_frameworks_load_as_numpy():
     assert loaded["symbols"] == ["float16", "cpu", (2, 3)]
     assert loaded["key"].tolist() == [0, 7]
     assert loaded["pytree"]["w"].tolist() == loaded["tensorflow"].tolist() == [1, 2]
+
+
+def test_version_2_loads_compressed_shards():
+    assert ckptstore.verify(GOLDEN / "v2/compressed").ok
+    assert_same(ckptstore.load(GOLDEN / "v2/compressed"), v2_compressed())
+
+
+def test_version_2_loads_rare_names_nodes_and_dtypes():
+    loaded = ckptstore.load(GOLDEN / "v2/rare", framework="numpy")
+    assert (loaded["version"], loaded["bytearray"]) == ("2.0.1", bytearray(5000))
+    assert_same(loaded["dates"], np.array([1, 2], "M8[s]"))
+    assert list(loaded["keys"]) == ["\ud800", 2**70, (1, "2"), ("1", 2)]
+    assert [array.tobytes() for array in loaded["dtypes"].values()] == [bytes(range(8))] * 3
+    with ckptstore.open(GOLDEN / "v2/rare") as opened:
+        names = {name[5:] for name in opened if name.startswith("keys/")}
+    assert names == {"%ED%A0%80", "0x400000000000000000", "(1,2)#tuple#2", "(1,2)#tuple#3"}
+
+
+def test_incremental_steps_load():
+    """Steps 1 to 3 are plain, and 4 to 6 compressed."""
+    store = ckptstore.Store(GOLDEN / "v2/incremental")
+    for step in range(1, 7):
+        assert_same(store.load(step), v2_incremental(step))
+    assert [str(store.metrics(step)["loss"]) for step in (1, 2)] == ["nan", "-inf"]
+
+
+@pytest.mark.parametrize(("last", "noted", "reused"), [(6, 1, 1516), (3, 0, 8096), (3, 1, 0)])
+def test_an_incremental_run_carries_on_but_for_a_shard_with_a_note(tmp_path, last, noted, reused):
+    ignored = [f"step_{step:08d}" for step in range(last + 1, 7)] + ([] if noted else ["*.damaged"])
+    root = tmp_path / "run"
+    shutil.copytree(GOLDEN / "v2/incremental", root, ignore=shutil.ignore_patterns(*ignored))
+    store = ckptstore.Store(root, incremental=True, compress=last == 6)
+    assert store.save(7, v2_incremental(7)).reused == reused
+    assert_same(store.load(7), v2_incremental(7))
