@@ -129,7 +129,7 @@ class ShardWriter {
     }
   }
 
-  void fill(const Request& request, std::byte* to) {
+  uint64_t fill(const Request& request, std::byte* to) {
     for (const Segment& segment : request.segments) {
       if (segment.piece != nullptr) {
         copy_and_hash(segment, to);
@@ -138,11 +138,11 @@ class ShardWriter {
       }
       to += segment.size;
     }
+    return request.size;
   }
 
-  // Packs the filled request's chunks towards the start of its bytes, and returns their new size.
-  uint64_t compress(const Request& request, std::byte* bytes, ChunkEncoder& encoder) {
-    const std::byte* from = bytes;
+  // Chunk by chunk, so that each is still in the cache when it is encoded.
+  uint64_t fill_compressed(const Request& request, std::byte* bytes, ChunkEncoder& encoder) {
     std::byte* to = bytes;
     for (const Segment& segment : request.segments) {
       Piece& piece = plan_.piece(*segment.piece);
@@ -150,15 +150,12 @@ class ShardWriter {
       for (uint64_t done = 0; done < segment.size; done += plan_.chunk_size) {
         const uint64_t number = (segment.first + done) / plan_.chunk_size;
         const uint64_t size = std::min(plan_.chunk_size, segment.size - done);
-        StoredChunk& stored = piece.encoded[number];
-        if (const auto frames = encoder.encode(from, size, item_size)) {
+        copy_and_hash({segment.piece, segment.first + done, size}, to);
+        StoredChunk& stored = piece.encoded[number] = {0, size, piece.chunks[number]};
+        if (const auto frames = encoder.encode(to, size, item_size)) {
           stored = {0, frames->size(), hash_bytes(*frames)};
           std::memcpy(to, frames->data(), stored.size);
-        } else {
-          stored = {0, size, piece.chunks[number]};
-          std::memmove(to, from, size);
         }
-        from += size;
         to += stored.size;
       }
     }
@@ -188,9 +185,8 @@ class ShardWriter {
       if (scratch.buffer.data() == nullptr) scratch.buffer = Buffer(buffer_size);
       std::byte* buffer = scratch.buffer.data();
       std::byte* bytes = buffer + request.offset % kBlockSize;
-      fill(request, bytes);
-      const uint64_t size =
-          plan_.compressed ? compress(request, bytes, scratch.encoder) : request.size;
+      const uint64_t size = plan_.compressed ? fill_compressed(request, bytes, scratch.encoder)
+                                             : fill(request, bytes);
       if (request.carry_in.valid()) {
         carry = request.carry_in.get();
       } else {

@@ -63,6 +63,27 @@ bool is_skewed(const std::byte* first, uint64_t length, uint64_t stride) {
   return equal_pairs * seen.size() > samples * (samples - 1);
 }
 
+// A frame of raw blocks (RFC 8878, 3.1.1). zstd would search the plane, and copy it twice.
+uint64_t put_raw_frame(const std::byte* plane, uint64_t size, char* frame) {
+  constexpr uint64_t kOneSegmentWithFourByteSize = 0xA0;
+  char* to = frame;
+  const auto put = [&](uint64_t value, size_t bytes) {
+    std::memcpy(to, &value, bytes);
+    to += bytes;
+  };
+  put(ZSTD_MAGICNUMBER, 4);
+  put(kOneSegmentWithFourByteSize, 1);
+  put(size, 4);
+  for (uint64_t done = 0; done < size;) {
+    const uint64_t block = std::min<uint64_t>(size - done, ZSTD_BLOCKSIZE_MAX);
+    put(block << 3U | (done + block == size ? 1U : 0U), 3);
+    std::memcpy(to, plane + done, block);
+    to += block;
+    done += block;
+  }
+  return to - frame;
+}
+
 size_t checked(size_t result) {
   if (ZSTD_isError(result) != 0) {
     throw std::runtime_error(std::string("zstd failed: ") + ZSTD_getErrorName(result));
@@ -99,21 +120,22 @@ std::optional<std::string_view> ChunkEncoder::encode(const std::byte* chunk, uin
   at_least(frames_, planes * ZSTD_compressBound(length));
   uint64_t stored = 0;
   for (uint64_t plane = 0; plane < planes; ++plane) {
-    stored += put_frame(planes_.data() + plane * length, length, skewed[plane], stored);
+    const std::byte* bytes = planes_.data() + plane * length;
+    stored += skewed[plane] ? put_coded_frame(bytes, length, stored)
+                            : put_raw_frame(bytes, length, frames_.data() + stored);
   }
   if (stored > size - size / kLeastGain) return std::nullopt;
   return std::string_view(frames_.data(), pad(stored, divide_up(size, kMaxExpansion)));
 }
 
-uint64_t ChunkEncoder::put_frame(const std::byte* plane, uint64_t size, bool entropy_coded,
-                                 uint64_t at) {
+uint64_t ChunkEncoder::put_coded_frame(const std::byte* plane, uint64_t size, uint64_t at) {
   if (!context_) {
     context_ = owned(ZSTD_createCCtx(), &ZSTD_freeCCtx);
     checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_compressionLevel, kLevel));
     checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_hashLog, ZSTD_HASHLOG_MIN));
+    checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_minMatch, ZSTD_MINMATCH_MAX));
+    checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_literalCompressionMode, ZSTD_ps_enable));
   }
-  checked(ZSTD_CCtx_setParameter(context_.get(), ZSTD_c_literalCompressionMode,
-                                 entropy_coded ? ZSTD_ps_enable : ZSTD_ps_disable));
   return checked(
       ZSTD_compress2(context_.get(), frames_.data() + at, frames_.size() - at, plane, size));
 }

@@ -22,7 +22,7 @@ class ChunkEncoder {
   std::optional<std::string_view> encode(const std::byte* chunk, uint64_t size, uint64_t item_size);
 
  private:
-  uint64_t put_frame(const std::byte* plane, uint64_t size, bool entropy_coded, uint64_t at);
+  uint64_t put_coded_frame(const std::byte* plane, uint64_t size, uint64_t at);
   uint64_t pad(uint64_t size, uint64_t least);
 
   std::shared_ptr<ZSTD_CCtx_s> context_;

@@ -70,6 +70,23 @@ void check_disjoint(std::vector<ByteRange> ranges) {
   }
 }
 
+// The table has each dtype's name once, and a reader has it once for each tensor.
+class DTypeNames {
+ public:
+  DTypeNames(uint64_t rows, ErrorKind kind) : room_(64 * kMiB + rows * kKiB), kind_(kind) {}
+
+  void count(const Tensor& tensor) {
+    if (tensor.dtype.name.size() > room_) {
+      throw Error(kind_, "the names of its dtypes exceed 64 MiB, and 1 KiB for each tensor");
+    }
+    room_ -= tensor.dtype.name.size();
+  }
+
+ private:
+  uint64_t room_;
+  ErrorKind kind_;
+};
+
 void check_pieces(const Tensor& tensor, Coverage coverage) {
   if (coverage == Coverage::kWhole && !is_covered(tensor)) {
     throw_corrupt("the pieces of tensor '" + tensor.name + "' do not cover it exactly");
@@ -109,8 +126,10 @@ std::string encode_table(const std::vector<Tensor>& tensors, uint64_t chunk_size
   std::string dtypes;
   std::string offsets;
   std::string records;
+  DTypeNames dtype_names(tensors.size(), ErrorKind::kLimit);
   for (const size_t position : order) {
     const Tensor& tensor = tensors[position];
+    dtype_names.count(tensors[tensor.tied_to.value_or(position)]);
     const auto offset = static_cast<RecordOffset>(records.size());
     offsets.append(reinterpret_cast<const char*>(&offset), sizeof offset);
     put_text(records, tensor.name);
@@ -286,6 +305,7 @@ Tensor Table::tensor(uint64_t row) const {
 std::vector<Tensor> Table::all() const {
   std::vector<Tensor> tensors;
   std::vector<ByteRange> ranges;
+  DTypeNames dtype_names(rows_, ErrorKind::kCorrupt);
   for (uint64_t row = 0; row < rows_; ++row) {
     Cursor cursor = record(row);
     const std::string_view name = cursor.text();
@@ -294,11 +314,14 @@ std::vector<Tensor> Table::all() const {
       tensors.push_back({std::string(name), {}, {}, {}, tie - 1});
     } else {
       tensors.push_back(tensor(row));
+      dtype_names.count(tensors.back());
       add_ranges(tensors.back(), ranges);
     }
   }
   for (const Tensor& tensor : tensors) {
-    if (tensor.tied_to && tensors[*tensor.tied_to].tied_to) {
+    if (!tensor.tied_to) continue;
+    dtype_names.count(tensors[*tensor.tied_to]);
+    if (tensors[*tensor.tied_to].tied_to) {
       throw_corrupt("tensor '" + tensor.name + "' is tied to a tied tensor");
     }
   }
