@@ -81,7 +81,8 @@ def _objects(directory):
     results.update(Transferred=report, Pair=report.pairs[0], Check=report.check)
     results["Difference"] = report.differences[0]
     with ckptstore.Store(directory / "run") as store, ckptstore.Preemption() as preemption:
-        made = [store, preemption, ckptstore.RandomState()]
+        made = [store, preemption, ckptstore.RandomState(), ckptstore.PerRank(0)]
+    made.append(ckptstore.Sharded(torch.ones(1), (0,), (1,)))
     return {type(each): each for each in made}, results
 
 
