@@ -58,7 +58,9 @@ def best(
 
 def gap_text(report: Report, label: str, operation: str) -> str:
     """What stands in the place of a figure that is missing."""
-    limit = report["timeouts"].get(label, {}).get(operation)
+    limits = report["timeouts"].get(label, {})
+    # A peer's durable save begins with its other one.
+    limit = limits.get(operation) or (operation == "durable_save" and limits.get("save"))
     if limit:
         return f"over {limit:.3g} s"
     if label in report["timeouts"]:
