@@ -13,6 +13,8 @@ from .._memory import NDArray
 from .damage import Damaged
 from .read_ahead import ReadAhead
 
+_COPIED_SIZE = 64 << 10
+
 
 class Positioned(io.RawIOBase):
     """A position, over bytes that are read and written by their offsets."""
@@ -79,7 +81,13 @@ class FileRange(Positioned):
 
     def read(self, size: int | None = -1) -> bytes:
         size = self._available(size)
-        return self.read_at(self._advance(size), size).tobytes()
+        if size < _COPIED_SIZE:
+            return self.read_at(self._advance(size), size).tobytes()
+        direct = io.BufferedReader(self, 1)  # which has `readinto` fill the result itself
+        try:
+            return direct.read(size)
+        finally:
+            direct.detach()
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
