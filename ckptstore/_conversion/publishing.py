@@ -8,7 +8,7 @@ import secrets
 from typing import Callable, Iterator
 
 from .. import _core
-from .._errors import CheckpointError, CheckpointExistsError
+from .._errors import CheckpointError, CheckpointExistsError, ConversionError
 from .._files.paths import StoredPath
 from .._formats import backups
 from .._formats.base import Writer, refuse_url
@@ -25,6 +25,10 @@ def refuse_to_replace(
 def check_destination(path: StoredPath, writer: Writer, force: bool) -> None:
     if writer.library:
         refuse_url(path, writer.library, "Convert to a local path, and upload that")
+    if path.parent == path and path.name.lower().endswith(writer.suffixes):
+        raise ConversionError(
+            f"{printable(str(path))} names a bucket or a host, not a file. Add a name below it"
+        )
     if not force:
         for entry in [path] if backups.is_held(path) else writer.existing(path):
             refuse_to_replace(entry)
