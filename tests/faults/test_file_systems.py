@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -130,22 +131,51 @@ def test_overwrite_false_holds_without_hard_links(apart, path):
     assert ckptstore.load(path) == 1
 
 
-def load_while_it_is_replaced(path, replacement):
-    def decide(call, _):
-        if call == "O_DIRECT" and replacement.exists():
-            replacement.replace(path)
+def replace_at_each_opening():
+    """Returns the distinct values that each load gave."""
+    directory, found = Path(tempfile.mkdtemp()), []
+    path, replacement = directory / "model.safetensors", directory / "new.safetensors"
+    for moment in itertools.count():
+        for version, file in enumerate([path, replacement]):
+            safetensors.numpy.save_file({"w": np.full(1 << 20, version, np.int32)}, file)
+            with open(file) as opened:  # out of the cache, so that reads are direct
+                os.fsync(opened.fileno())
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        openings = itertools.count()
 
-    with shim.watching(path, decide):
-        state = ckptstore.load(path)
-    return {name: np.unique(array).tolist() for name, array in state.items()}
+        def decide(call, _, openings=openings, moment=moment):
+            if call == "O_DIRECT" and next(openings) == moment:
+                replacement.replace(path)
+
+        with shim.watching(directory, decide):
+            values = np.unique(ckptstore.load(path)["w"])
+        if replacement.exists():
+            return found
+        found.append(values.tolist())
 
 
-def test_a_file_that_is_replaced_as_it_is_opened_is_not_read_as_a_mixture(apart, tmp_path):
-    files = [tmp_path / "model.safetensors", tmp_path / "new.safetensors"]
-    for version, file in enumerate(files):
-        safetensors.numpy.save_file({"w": np.full(1 << 20, version, np.int32)}, file)
-        with open(file) as opened:  # out of the cache, so that reads are direct
-            os.fsync(opened.fileno())
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    assert apart(load_while_it_is_replaced, *files) == {"w": [0]}
-    assert not files[1].exists()
+def test_a_file_that_is_replaced_as_it_is_opened_is_not_read_as_a_mixture(apart):
+    found = apart(replace_at_each_opening)
+    assert found
+    assert [values for values in found if len(values) > 1] == []
+
+
+def convert_through_a_library():
+    """Returns how many files it made, and those that were not synced before they were in place."""
+    root, synced = Path(tempfile.mkdtemp()), set()
+    ckptstore.save(root / "source", state_of(1, LARGE))
+
+    def decide(call, path):
+        if call == "fsync" and not (root / "output").exists():
+            synced.add(os.stat(path).st_ino)
+
+    with shim.watching(root, decide):
+        ckptstore.convert(root / "source", root / "output", to="orbax")
+    made = list((root / "output").rglob("*"))
+    return len(made), [path for path in made if path.stat().st_ino not in synced]
+
+
+def test_files_that_another_library_writes_are_synced_too(apart):
+    count, unsynced = apart(convert_through_a_library)
+    assert count > 4
+    assert unsynced == []
