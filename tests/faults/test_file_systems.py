@@ -160,22 +160,23 @@ def test_a_file_that_is_replaced_as_it_is_opened_is_not_read_as_a_mixture(apart)
     assert [values for values in found if len(values) > 1] == []
 
 
-def convert_through_a_library():
+def convert_through_tensorflow():
     """Returns how many files it made, and those that were not synced before they were in place."""
     root, synced = Path(tempfile.mkdtemp()), set()
     ckptstore.save(root / "source", state_of(1, LARGE))
 
     def decide(call, path):
-        if call == "fsync" and not (root / "output").exists():
+        if call == "fsync" and not list(root.glob("output*")):
             synced.add(os.stat(path).st_ino)
 
     with shim.watching(root, decide):
-        ckptstore.convert(root / "source", root / "output", to="orbax")
-    made = list((root / "output").rglob("*"))
+        ckptstore.convert(root / "source", root / "output", to="tf")
+    made = list(root.glob("output*"))
     return len(made), [path for path in made if path.stat().st_ino not in synced]
 
 
+@pytest.mark.slow
 def test_files_that_another_library_writes_are_synced_too(apart):
-    count, unsynced = apart(convert_through_a_library)
-    assert count > 4
+    count, unsynced = apart(convert_through_tensorflow)
+    assert count >= 2
     assert unsynced == []
