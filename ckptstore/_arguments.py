@@ -17,11 +17,8 @@ def is_url(path: PathLike) -> bool:
     return _URL.match(os.fsdecode(path)) is not None
 
 
-def resolve_path(path: PathLike, keep_last_link: bool = False) -> str:
-    """Absolute and without links, so that no chdir or moved link can redirect a running call.
-
-    A file in a Hugging Face cache is a link, and its companions lie beside the link.
-    """
+def local_path(path: PathLike) -> str:
+    """With no file:// or ~ at its start."""
     text = os.fsdecode(path)
     if not text:
         raise ValueError("the path is empty")
@@ -30,7 +27,15 @@ def resolve_path(path: PathLike, keep_last_link: bool = False) -> str:
     elif is_url(text):
         scheme = text.partition("://")[0]  # the rest may hold a password
         raise ValueError(f"{scheme}://... is a URL, and this takes a path on a mounted file system")
-    text = os.path.expanduser(text)
+    return os.path.expanduser(text)
+
+
+def resolve_path(path: PathLike, keep_last_link: bool = False) -> str:
+    """Absolute and without links, so that no chdir or moved link can redirect a running call.
+
+    A file in a Hugging Face cache is a link, and its companions lie beside the link.
+    """
+    text = local_path(path)
     if keep_last_link and os.path.isfile(text):
         return os.path.join(os.path.realpath(os.path.dirname(text)), os.path.basename(text))
     return os.path.realpath(text)

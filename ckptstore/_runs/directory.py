@@ -5,12 +5,18 @@ from __future__ import annotations
 import errno
 import os
 import re
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
 from .. import _core
-from .._errors import CheckpointExistsError, CheckpointNotFoundError
+from .._errors import (
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    FormatVersionError,
+)
 from .._location import Location
 from .._text import printable
+from .fanning_out import map_ahead
 
 PINNED = "pinned"
 _TAG_PREFIX = "tag-"
@@ -50,6 +56,9 @@ class StepDirectory(NamedTuple):
     def manifest(self) -> _core.Manifest:
         return self.location.manifest()
 
+    def sync(self) -> None:
+        _core.sync_directory(self.location.storage, self.location.key)
+
     def set_mark(self, mark: str, present: bool) -> None:
         self.location.set_mark(mark, present)
 
@@ -58,6 +67,22 @@ class StepDirectory(NamedTuple):
 
     def remove_leftovers(self, orphans_too: bool) -> None:
         self.location.remove_leftovers(orphans_too)
+
+
+def _with_manifest(directory: StepDirectory) -> tuple[StepDirectory, _core.Manifest | Exception]:
+    try:
+        return directory, directory.manifest()
+    except (CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError) as error:
+        return directory, error
+
+
+def with_manifests(
+    directories: Iterable[StepDirectory],
+) -> Iterator[tuple[StepDirectory, _core.Manifest | Exception]]:
+    """The committed ones, each with its manifest or the reason why that cannot be used."""
+    committed = [directory for directory in directories if directory.committed]
+    is_local = all(directory.location.is_local for directory in committed)
+    return (map if is_local else map_ahead)(_with_manifest, committed)
 
 
 class StoreDirectory:
@@ -101,5 +126,5 @@ class StoreDirectory:
         return sorted(int(match[1]) for match in map(_STEP.fullmatch, names) if match)
 
     def newest_first(self) -> Iterator[StepDirectory]:
-        """Looks into each directory only when it is reached."""
-        return map(self.at, reversed(self.numbers()))
+        """Looks into each directory only when it is reached or, on a URL, nearly."""
+        return (map if self.location.is_local else map_ahead)(self.at, reversed(self.numbers()))

@@ -6,12 +6,9 @@ from typing import Any, Iterable
 
 from .. import _core
 from .._errors import (
-    CheckpointNotFoundError,
-    CorruptCheckpointError,
-    FormatVersionError,
     message_of,
 )
-from .directory import PINNED, StepDirectory, StoreDirectory
+from .directory import PINNED, StepDirectory, StoreDirectory, with_manifests
 from .pruning import readable_manifests
 from .retention import ranked
 
@@ -28,15 +25,15 @@ def best_of(manifests: dict[int, _core.Manifest], ranking: tuple[str, str] | Non
     return next(iter(ranked(metrics, *ranking)), None) if ranking else None
 
 
-def _read(directories: Iterable[StepDirectory]) -> Iterable[tuple[StepDirectory, Any, str | None]]:
-    for directory in directories:
-        try:
-            if directory.committed:
-                yield directory, directory.manifest(), None
-            elif directory.condition in _PROBLEMS:
-                yield directory, None, _PROBLEMS[directory.condition]
-        except (CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError) as error:
-            yield directory, None, message_of(error)
+def _read(store: StoreDirectory) -> Iterable[tuple[StepDirectory, Any, str | None]]:
+    directories = list(store.newest_first())
+    manifests = {directory.step: found for directory, found in with_manifests(directories)}
+    for directory in reversed(directories):
+        found = manifests.get(directory.step)
+        if isinstance(found, Exception):
+            yield directory, None, message_of(found)
+        elif found or directory.condition in _PROBLEMS:
+            yield directory, found, _PROBLEMS.get(directory.condition)
 
 
 def ranking_for(
@@ -50,7 +47,7 @@ def ranking_for(
 
 
 def list_steps(store: StoreDirectory, monitor: str | None, mode: str) -> list[dict[str, Any]]:
-    found = list(_read(map(store.at, store.numbers())))
+    found = list(_read(store))
     manifests = {directory.step: manifest for directory, manifest, _ in found if manifest}
     best = best_of(manifests, None if monitor is None else (monitor, mode))
     latest = max(manifests, default=None)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Container, Iterable
 
 from .. import _core
-from .._errors import CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError
 from .._verifying import verify
-from .directory import StepDirectory
+from .directory import StepDirectory, with_manifests
 from .retention import Retention
 
 
@@ -15,16 +14,16 @@ def readable_manifests(
     directories: Iterable[StepDirectory], damaged: Container[str]
 ) -> dict[int, _core.Manifest]:
     """By step. `damaged` holds the attempts that are known not to load."""
-    manifests = {}
-    for directory in directories:
-        if directory.committed:
-            try:
-                manifest = directory.manifest()
-            except (CheckpointNotFoundError, CorruptCheckpointError, FormatVersionError):
-                continue
-            if manifest["attempt"] not in damaged:
-                manifests[directory.step] = manifest
-    return manifests
+    return {
+        directory.step: manifest
+        for directory, manifest in with_manifests(directories)
+        if not isinstance(manifest, Exception) and manifest["attempt"] not in damaged
+    }
+
+
+def _is_as_sound(fresh: _core.Manifest, old: _core.Manifest) -> bool:
+    """Whether the old step shares each shard that the fresh one reused without reading it all."""
+    return all(origin in old["origins"] for origin, trusted in fresh["origins"].items() if trusted)
 
 
 def steps_to_remove(
@@ -43,11 +42,15 @@ def steps_to_remove(
             for step in sorted(manifests)
             if step not in kept and step != just_saved and not by_step[step].marks
         ]
-        if not unwanted or just_saved in manifests:
+        fresh = None if just_saved is None else manifests.get(just_saved)
+        if not unwanted or (
+            fresh and all(_is_as_sound(fresh, manifests[d.step]) for d in unwanted)
+        ):
             return unwanted
         # With no fresh commit to rely on, the step that a run would resume from must prove sound.
         latest = max(manifests)
         if verify(by_step[latest].location).ok:
+            by_step[latest].sync()  # its save may have been killed just before it did so
             return unwanted
         damaged.add(manifests.pop(latest)["attempt"])
 

@@ -17,6 +17,9 @@ from .._text import printable
 from .address import Address
 from .event_loop import event_loop
 
+# Not EIO, which a store takes for damage: an outage must not send a run back to an older step.
+FAILED = errno.ECONNABORTED
+
 _CODES = {
     FileNotFoundError: errno.ENOENT,
     FileExistsError: errno.EEXIST,
@@ -87,8 +90,8 @@ class Backend(abc.ABC):
         if not isinstance(self.single_writer, bool):
             raise ValueError(f"single_writer must be True or False, not {self.single_writer!r}")
         self._connections: dict[int, Connection] = {}
-        self._staged: weakref.WeakValueDictionary[str, StagedManifest]
-        self._staged = weakref.WeakValueDictionary()
+        # Not a WeakValueDictionary, whose callbacks would swallow a pending Ctrl-C.
+        self._staged: dict[str, weakref.ref[StagedManifest]] = {}
         try:
             self.connection()
         except Exception as error:
@@ -112,7 +115,7 @@ class Backend(abc.ABC):
         code = getattr(error, "errno", None)
         if not isinstance(code, int) or code <= 0:
             known = [code for kind, code in _CODES.items() if isinstance(error, kind)]
-            code = known[0] if known else errno.EIO
+            code = known[0] if known else FAILED
             cause = os.strerror(code) if known else f"{type(error).__name__}: {error}"
         else:
             cause = getattr(error, "strerror", None) or os.strerror(code)
@@ -121,11 +124,17 @@ class Backend(abc.ABC):
     def stage(self, path: str) -> StagedManifest:
         """Creates an empty file, whose presence says that an attempt may still commit."""
         self._create_staged(path)
-        self._staged[path] = staged = StagedManifest()
+        for earlier, reference in list(self._staged.items()):
+            if reference() is None:
+                self._staged.pop(earlier, None)
+        staged = StagedManifest()
+        self._staged[path] = weakref.ref(staged)
         return staged
 
     def commit(self, staged: str, manifest: str, overwrite: bool) -> None:
-        self._commit(staged, manifest, bytes(self._staged[staged].text), overwrite)
+        file = self._staged[staged]()
+        assert file is not None
+        self._commit(staged, manifest, bytes(file.text), overwrite)
 
     @abc.abstractmethod
     def _create_staged(self, path: str) -> None:

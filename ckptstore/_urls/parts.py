@@ -5,27 +5,28 @@ from __future__ import annotations
 import errno
 from typing import Iterator
 
+import numpy as np
+
 PART_SIZE = 16 << 20
 
 
 class _Part:
-    def __init__(self) -> None:
-        self.data = bytearray()
-        self.gaps: list[tuple[int, int]] = []  # ranges of `data` that no write has covered
+    def __init__(self, size: int) -> None:
+        # NumPy's memory is on huge pages, and costs nothing until it is written.
+        self._data = np.empty(size, np.uint8)
+        self.gaps = [(0, size)]  # the ranges that no write has covered
 
     def write(self, start: int, data: memoryview) -> None:
-        if start > len(self.data):
-            self.gaps.append((len(self.data), start))
-            self.pad(start)
         end = start + len(data)
-        inside = min(end, len(self.data)) - start
-        memoryview(self.data)[start : start + inside] = data[:inside]
-        self.data += data[inside:]
+        self._data[start:end] = np.frombuffer(data, np.uint8)
         remains = (((low, min(high, start)), (max(low, end), high)) for low, high in self.gaps)
         self.gaps = [(low, high) for pair in remains for low, high in pair if low < high]
 
-    def pad(self, size: int) -> None:
-        self.data += bytes(size - len(self.data))
+    def contents(self, size: int) -> memoryview:
+        data = self._data[:size]
+        for low, high in self.gaps:
+            data[low:high] = 0
+        return data.data
 
 
 class Parts:
@@ -36,6 +37,11 @@ class Parts:
         self.size = 0
         self._open: dict[int, _Part] = {}
         self._taken: set[int] = set()
+
+    def _part(self, number: int) -> _Part:
+        if number not in self._open:
+            self._open[number] = _Part(self.part_size)
+        return self._open[number]
 
     def write(self, offset: int, data: memoryview) -> None:
         self.size = max(self.size, offset + len(data))
@@ -49,25 +55,21 @@ class Parts:
                     "Write a local file, and copy it",
                 )
             count = min(len(data) - done, self.part_size - start)
-            self._open.setdefault(number, _Part()).write(start, data[done : done + count])
+            self._part(number).write(start, data[done : done + count])
             done += count
 
     def full(self) -> list[int]:
         """The numbers, from 0, of the parts that are ready to be taken."""
-        return sorted(
-            number
-            for number, part in self._open.items()
-            if len(part.data) == self.part_size and not part.gaps
-        )
+        return sorted(number for number, part in self._open.items() if not part.gaps)
 
-    def take(self, number: int) -> bytearray:
+    def take(self, number: int) -> memoryview:
         """What was never written is zeros."""
-        part = self._open.pop(number, None) or _Part()
-        part.pad(min(self.part_size, self.size - number * self.part_size))
+        contents = self._part(number).contents(self.size - number * self.part_size)
+        del self._open[number]
         self._taken.add(number)
-        return part.data
+        return contents
 
-    def take_rest(self) -> Iterator[tuple[int, bytearray]]:
+    def take_rest(self) -> Iterator[tuple[int, memoryview]]:
         for number in range(-(-self.size // self.part_size)):
             if number not in self._taken:
                 yield number, self.take(number)

@@ -10,7 +10,8 @@ from typing import Any, Awaitable, Callable, Coroutine, Iterator, TypeVar
 
 from botocore.exceptions import ClientError, NoCredentialsError
 
-from .backend import os_error
+from .backend import FAILED, os_error
+from .s3_body import Body
 
 _T = TypeVar("_T")
 
@@ -35,7 +36,7 @@ def _translated(error: Exception) -> OSError:
         )
     if not isinstance(reply, ClientError):
         cause = str(error).rstrip(".") or "the request timed out"
-        return OSError(errno.EIO, f"{cause}. Check the server and storage_options")
+        return OSError(FAILED, f"{cause}. Check the server and storage_options")
     status = reply.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     code, message = (reply.response.get("Error", {}).get(key) for key in ("Code", "Message"))
     said = f"the server answered {code} ({str(message).rstrip('.')})"
@@ -48,7 +49,7 @@ def _translated(error: Exception) -> OSError:
     if status in (401, 403):
         return OSError(errno.EACCES, f"{said}. Check the credentials and the bucket's policy")
     return OSError(
-        {416: errno.ERANGE, 501: errno.ENOTSUP, 507: errno.ENOSPC}.get(status, errno.EIO), said
+        {416: errno.ERANGE, 501: errno.ENOTSUP, 507: errno.ENOSPC}.get(status, FAILED), said
     )
 
 
@@ -88,10 +89,11 @@ class Bucket:
             return {}
         return {"IfNoneMatch": "*"} if etag is None else {"IfMatch": etag}
 
-    def put(self, key: str, body: bytes | bytearray, **condition: str) -> str:
-        return self.call("put_object", Key=key, Body=body, **condition)["ETag"]
+    def put(self, key: str, body: bytes | memoryview, **condition: str) -> None:
+        sent = Body(memoryview(body)) if body else b""
+        self.call("put_object", Key=key, Body=sent, **condition)
 
-    def put_new(self, key: str, body: bytes | bytearray) -> None:
+    def put_new(self, key: str, body: bytes | memoryview) -> None:
         try:
             self.put(key, body, **self.condition(None))
         except ConditionFailed:

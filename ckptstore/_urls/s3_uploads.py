@@ -10,6 +10,7 @@ from typing import Any
 
 from .backend import os_error
 from .parts import PART_SIZE, Parts
+from .s3_body import Body
 from .s3_bucket import Bucket, ConditionFailed
 
 MAX_PARTS = 10_000
@@ -83,12 +84,12 @@ class Upload:
         self._lock = threading.Lock()
         self._multipart: _Multipart | None = None
 
-    def _send(self, number: int, part: bytearray) -> None:
+    def _send(self, number: int, part: memoryview) -> None:
         if self._multipart is None:
             # If this process dies, the empty object shows a clean-up where to look for the upload.
             self._bucket.put_new(self._key, b"")
             self._multipart = _Multipart(self._bucket, self._key)
-        self._multipart.send(number, "upload_part", Body=part)
+        self._multipart.send(number, "upload_part", Body=Body(part))
 
     def write(self, offset: int, data: memoryview) -> None:
         with self._lock:

@@ -3,63 +3,12 @@
 An executor and its optimizer are passed straight to `ckptstore.save`, `restore` and a `Store`.
 """
 
-from __future__ import annotations
-
-import os
-import tempfile
-from typing import Any
-
-from .. import _opening
-from .._arguments import PathLike, resolve_path
-from .._errors import MismatchError, MissingFrameworkError
-from .._frameworks.poptorch_records import Anchors, Executable, checked_executor
-from .._text import printable, quoted
+from .._frameworks.poptorch_records import Anchors, Executable
 from ._instances import download
+from ._poptorch_executables import load_executable
 
 __all__ = ["Anchors", "Executable", "download", "load_executable"]
 
-
-def load_executable(path: PathLike, executor: Any = None, *, name: str = "executable") -> Any:
-    """Loads a checkpoint's executable in place of compiling, and returns the executor.
-
-    PopTorch unpickles a part of it, which can run code. Use only checkpoints that you trust.
-
-    Args:
-        executor: One that is not compiled yet. If the executable was saved with `export_model`,
-            leave this out to get a new one, around the saved model and optimizer.
-        name: The name of the `Executable` in the saved state.
-    """
-    try:
-        import poptorch
-    except ImportError as error:
-        raise MissingFrameworkError(
-            f"loading an executable needs PopTorch, from Graphcore's Poplar SDK ({error})"
-        ) from error
-    if executor is not None and checked_executor(executor).isCompiled():
-        raise ValueError(
-            "the executor is already compiled. Load the executable before it is called"
-        )
-    place = f"{quoted(name)} in {printable(resolve_path(path))}"
-    with _opening.open(path) as checkpoint:
-        contents = checkpoint.get(name)
-    if contents is None or contents.dtype != "uint8" or contents.ndim != 1:
-        raise MismatchError(
-            f"there is no executable at {place}. Save an Executable of a compiled executor, "
-            "and pass its name as name="
-        )
-    with tempfile.TemporaryDirectory() as directory:
-        file = os.path.join(directory, "executable.popef")
-        contents.tofile(file)
-        try:
-            if executor is None:
-                return poptorch.load(file)
-            executor.loadExecutable(file)
-        except (AssertionError, poptorch.Error) as error:
-            raise MismatchError(
-                f"PopTorch refused {place}: {error}. Build the executor, and let it compile"
-            ) from error
-    return executor
-
-
 # Tracebacks and pickles then name the public path.
-Anchors.__module__ = Executable.__module__ = __name__
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -14,6 +14,8 @@ namespace {
 
 // Opening fetches this much, which is all of most indexes and headers.
 constexpr uint64_t kHeadSize = 64 * kKiB;
+// Reading in requests of a quarter of this takes twice the CPU, in the client and in the server.
+constexpr uint64_t kLongestRead = 16 * kMiB;
 
 // A Python object that any thread may drop.
 using Shared = std::shared_ptr<py::object>;
@@ -98,6 +100,7 @@ class CallbackReadableFile : public ReadableFile {
 
   uint64_t size() const override { return size_; }
   bool prefers_bulk(uint64_t /*offset*/, uint64_t /*size*/) const override { return true; }
+  uint64_t longest_read() const override { return kLongestRead; }
 
   void read(uint64_t offset, uint64_t size, std::byte* to) const override {
     if (size == 0) return;

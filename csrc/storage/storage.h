@@ -1,5 +1,5 @@
 // Every byte that the core reads or writes passes through this interface.
-// Paths are absolute. Failures are Errors: kNotFound, kExists or kStorage. All calls are
+// Paths are absolute, or URLs. Failures are Errors: kNotFound, kExists or kStorage. All calls are
 // thread-safe, except that WritableFile::finish runs alone.
 #pragma once
 
@@ -9,6 +9,8 @@
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "util/sizes.h"
 
 namespace ckptstore {
 
@@ -22,10 +24,12 @@ class ReadableFile {
 
   // Whether the range is best fetched by one read_bulk, rather than by small reads from a cache.
   virtual bool prefers_bulk(uint64_t /*offset*/, uint64_t /*size*/) const { return false; }
-  // As read, but `to` and `offset` are equal modulo kBlockSize.
+  // As read, but `to` and `offset` are equal modulo kBlockSize. It goes past any cache.
   virtual void read_bulk(uint64_t offset, uint64_t size, std::byte* to) const {
     read(offset, size, to);
   }
+  // The size up to which one read_bulk is cheaper than several.
+  virtual uint64_t longest_read() const { return kRequestPayload; }
 };
 
 // Dropping one that is not finished closes it, and leaves whatever was written.
@@ -65,7 +69,8 @@ class Storage {
   virtual ~Storage() = default;
 
   virtual std::unique_ptr<ReadableFile> open(const std::string& path) = 0;
-  // Never opens an existing file.
+  // Never opens an existing file. In a bucket, kExists may come only with a write or with finish,
+  // and only a staged manifest is sure to be visible before then.
   virtual std::unique_ptr<WritableFile> create(const std::string& path,
                                                const CreateOptions& options) = 0;
   virtual std::optional<FileStatus> status(const std::string& path) = 0;
@@ -80,7 +85,7 @@ class Storage {
   // that is under way.
   virtual void withdraw(const std::string& from, const std::string& /*to*/) { remove(from); }
   // Gives a finished file a second name without sending its bytes again. False if that cannot be
-  // done here. The name is durable once its directory is synced.
+  // done here. On return the contents are durable; the name is once its directory is synced.
   virtual bool duplicate(const std::string& /*from*/, const std::string& /*to*/) { return false; }
 
   // False if it was there already.

@@ -108,9 +108,25 @@ def test_any_other_object_is_an_error_that_names_it(tmp_path):
     assert names_in(tmp_path) == []
 
 
-def test_urls_and_storage_options_are_refused(path):
-    with pytest.raises(ValueError, match="is a URL"):
-        CheckpointIO().save_checkpoint(STATE, "memory://last.ckpt")
+def test_a_run_keeps_its_best_at_a_url_and_resumes_from_it(tmp_path):
+    root = f"memory://{tmp_path.name}"
+    saving = ranked(root, save_top_k=1)
+    fit(make_trainer(saving, max_epochs=2))
+    assert saving.best_model_path == f"{root}/epoch=1.ckpt"
+    with pytest.raises(ckptstore.CheckpointNotFoundError):
+        ckptstore.load(f"{root}/epoch=0.ckpt")
+    resumed = make_trainer(max_epochs=2)
+    weights = fit(resumed, saving.best_model_path).state_dict()
+    assert resumed.global_step == 8
+    assert_same(weights, CheckpointIO().load_checkpoint(saving.best_model_path)["state_dict"])
+
+
+def test_storage_options_are_for_urls(path):
+    url = f"local://{path}"
+    with pytest.raises(ckptstore.StorageError, match="single_writer"):
+        CheckpointIO().save_checkpoint(STATE, url)
+    CheckpointIO({"single_writer": True}).save_checkpoint(STATE, url)
+    assert ckptstore.verify(path).ok
     with pytest.raises(TypeError, match="storage_options"):
         CheckpointIO().save_checkpoint(STATE, path, storage_options={})
 

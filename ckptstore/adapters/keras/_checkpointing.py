@@ -9,8 +9,10 @@ import weakref
 from typing import Any, Callable, Mapping
 
 from ... import _frameworks, _opening
-from ..._arguments import PathLike, resolve_path, whole_number
+from ..._arguments import PathLike, whole_number
 from ..._errors import CheckpointError, CheckpointExistsError, MismatchError
+from ..._location import StorageOptions, locate
+from ..._runs.directory import StoreDirectory
 from ..._runs.store import Store
 from ..._saver import PendingSave
 from ..._text import printable, size_text
@@ -55,6 +57,7 @@ class CheckpointCallback(Callback):
         mode: "min", "max", or "auto" to go by the name of `monitor`.
         resume: Whether `fit` carries on from the newest checkpoint. If not, there must be none.
         on_commit: Called on the background thread with the result of each durable save.
+        storage_options: For a URL, the options of its fsspec file system.
     """
 
     # Keras 2 then need not fetch the logs from the device after each batch.
@@ -72,6 +75,7 @@ class CheckpointCallback(Callback):
         mode: str = "auto",
         resume: bool = True,
         on_commit: Callable[[SaveResult], object] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
         if period is None and every_n_steps is None:
@@ -82,9 +86,10 @@ class CheckpointCallback(Callback):
         )
         if on_commit is not None and not callable(on_commit):
             raise TypeError(f"on_commit must be a function of a save's result, not {on_commit!r}")
-        self._directory = resolve_path(directory)
+        self._location = locate(directory, storage_options)
+        self._directory = self._location.path
         self._store = Store(
-            self._directory,
+            self._location,
             keep_last=keep_last,
             keep_best=keep_best,
             monitor=monitor,
@@ -233,7 +238,7 @@ class CheckpointCallback(Callback):
             )
 
     def _metadata(self, step: int) -> Mapping[Any, Any]:
-        with _opening.open(self._store.path(step)) as checkpoint:
+        with _opening.open(StoreDirectory(self._location).location_of(step)) as checkpoint:
             metadata = checkpoint.metadata
         if not all(isinstance(metadata.get(name), int) for name in ("epoch", "batch")):
             raise MismatchError(

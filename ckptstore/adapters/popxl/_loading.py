@@ -5,12 +5,12 @@ import warnings
 from typing import Any, Callable, Iterable, Mapping
 
 from ... import _frameworks
-from ..._arguments import PathLike, resolve_path
 from ..._errors import MismatchError
 from ..._formats.popxl_session import LOADER, file_of
 from ..._frameworks.base import TensorInfo
 from ..._frameworks.numpy_arrays import FRAMEWORK as NUMPY
 from ..._frameworks.popxl_objects import DataLoader, Session, blank_of
+from ..._location import Location, StorageOptions, Where, locate
 from ..._memory import Shape
 from ..._restoring import restore
 from ..._text import printable, quoted, tensor_text
@@ -101,8 +101,8 @@ def _resume_or_undo(loader: DataLoader, contents: bytes, path: str) -> None:
         ) from error
 
 
-def _load_task_layout(target: _Target, path: str) -> None:
-    contents, keys = _task_layout.read(path, wanted=target.variables)
+def _load_task_layout(target: _Target, directory: Location) -> None:
+    contents, keys = _task_layout.read(directory, wanted=target.variables)
     # As TaskSession has it: pretrained weights come without this file, and start a run afresh.
     fields = {"steps": 0} if contents.fields is None else contents.fields
     target.check_fit({key: NUMPY.describe(array) for key, array in contents.variables.items()})
@@ -113,13 +113,19 @@ def _load_task_layout(target: _Target, path: str) -> None:
         lambda key: f"{quoted(key)} ({printable(keys.get(key) or file_of(key) or key)})",
     )
     if target.loader and contents.loader is not None:
-        _resume_or_undo(target.loader, contents.loader, path)
+        _resume_or_undo(target.loader, contents.loader, directory.path)
     target.write(contents.variables)
     if target.fields:
         target.fields.load(fields)
 
 
-def load_checkpoint(session: Any, path: PathLike, report_missing: str = "error") -> None:
+def load_checkpoint(
+    session: Any,
+    path: Where,
+    report_missing: str = "error",
+    *,
+    storage_options: StorageOptions = None,
+) -> None:
     """Loads a ckptstore checkpoint, or a directory that TaskSession wrote, into a session.
 
     Everything is read and checked before the first variable is written. Under poprun, call it on
@@ -128,6 +134,7 @@ def load_checkpoint(session: Any, path: PathLike, report_missing: str = "error")
     Args:
         report_missing: What to do about names that only one side has: "error", "warn" or "none".
             A wrong shape or dtype, damage, and a path with no checkpoint are always errors.
+        storage_options: For a URL, the options of its fsspec file system.
     """
     if report_missing not in _REPORTS:
         raise ValueError(f"report_missing must be one of {_REPORTS}, not {report_missing!r}")
@@ -136,9 +143,9 @@ def load_checkpoint(session: Any, path: PathLike, report_missing: str = "error")
             f"{path!r} is a Weights & Biases artifact. Pass the directory that "
             f"wandb.use_artifact({path[len('wandb://') :]!r}).download() returns"
         )
-    directory = resolve_path(path)
+    directory = locate(path, storage_options)
     with checking(session, "load"):
-        target = _Target(session, directory, report_missing)
+        target = _Target(session, directory.path, report_missing)
     if _task_layout.is_at(directory):
         _load_task_layout(target, directory)
     else:

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._arguments import PathLike, resolve_path
 from ..._frameworks.popxl_objects import Session
+from ..._location import StorageOptions, Where, locate
 from ..._saving import save
 from .._instances import download, instance_index
 from . import _task_layout
@@ -12,17 +12,25 @@ from ._sessions import checking
 _LAYOUTS = ("ckptstore", "task_session")
 
 
-def save_checkpoint(session: Any, path: PathLike, *, layout: str = "ckptstore") -> None:
+def save_checkpoint(
+    session: Any, path: Where, *, layout: str = "ckptstore", storage_options: StorageOptions = None
+) -> None:
     """Saves a session's variables, its session_state and its dataloader's state.
 
     Under poprun, call it on every instance: all download, and instance 0 writes.
 
     Args:
         layout: "ckptstore", or "task_session" for the files that TaskSession's own loader reads.
+        storage_options: For a URL, the options of its fsspec file system.
     """
     if layout not in _LAYOUTS:
         raise ValueError(f"layout must be one of {_LAYOUTS}, not {layout!r}")
-    directory = resolve_path(path)
+    directory = locate(path, storage_options)
+    if layout == "task_session" and not directory.is_local:
+        raise ValueError(
+            'layout="task_session" is committed by renaming a directory, which a URL does not '
+            'allow. Use layout="ckptstore", or a path on a mounted file system'
+        )
     with checking(session, "save"):
         source = Session(session)
         if layout == "ckptstore":

@@ -31,7 +31,7 @@ from ..._formats.popxl_session import (
     files_in,
     read_fields,
 )
-from ..._location import locate
+from ..._location import Location
 from ..._memory import NDArray
 from ..._text import printable, quoted
 
@@ -46,9 +46,9 @@ def _holds_ckptstore_layout(directory: StoredPath) -> bool:
     return directory.is_dir() and directory.location.survey()[0] in ("committed", "orphaned")
 
 
-def is_at(path: str) -> bool:
+def is_at(location: Location) -> bool:
     """A ckptstore checkpoint in the same directory is the newer one, since `write` refuses that."""
-    directory = StoredPath(locate(path))
+    directory = StoredPath(location)
     return not _holds_ckptstore_layout(directory) and bool(current_files(directory))
 
 
@@ -58,9 +58,9 @@ def _read_array(archive: zipfile.ZipFile, member: str) -> NDArray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def read(path: str, wanted: Container[str]) -> tuple[Contents, dict[str, str]]:
+def read(location: Location, wanted: Container[str]) -> tuple[Contents, dict[str, str]]:
     """The contents with only the wanted variables, and the file name of every variable there."""
-    files = current_files(StoredPath(locate(path)))
+    files = current_files(StoredPath(location))
     variables: dict[str, NDArray] = {}
     keys: dict[str, str] = {}
     for name in (name for name in files if name.endswith(".npz")):
@@ -75,7 +75,7 @@ def read(path: str, wanted: Container[str]) -> tuple[Contents, dict[str, str]]:
                 if key in wanted:
                     variables[key] = _read_array(archive, member)
     if not keys:
-        model = printable(os.path.join(path, MODEL))
+        model = printable(location.child(MODEL).path)
         raise CheckpointNotFoundError(errno.ENOENT, f"there are no variables (*.npz) in {model}")
     loader = None
     if LOADER in files:
@@ -85,8 +85,8 @@ def read(path: str, wanted: Container[str]) -> tuple[Contents, dict[str, str]]:
     return Contents(variables, fields, loader), keys
 
 
-def remove(path: str) -> None:
-    file_sets.remove(StoredPath(locate(path)))
+def remove(location: Location) -> None:
+    file_sets.remove(StoredPath(location))
 
 
 def _as_json(fields: dict[str, Any]) -> bytes:
@@ -98,7 +98,7 @@ def _as_json(fields: dict[str, Any]) -> bytes:
         ) from None
 
 
-def write(path: str, contents: Contents) -> None:
+def write(location: Location, contents: Contents) -> None:
     files: dict[str, file_sets.Write] = {}
     for key, array in contents.variables.items():
         name = file_of(key)
@@ -112,11 +112,11 @@ def write(path: str, contents: Contents) -> None:
     loader = contents.loader
     if loader is not None:
         files[LOADER] = lambda file: file.write(loader)
-    directory = StoredPath(locate(path))
+    directory = StoredPath(location)
     if _holds_ckptstore_layout(directory):
         raise CheckpointExistsError(
             errno.EEXIST,
-            f"{printable(path)} holds a checkpoint in ckptstore's layout. "
+            f"{printable(location.path)} holds a checkpoint in ckptstore's layout. "
             "Save to another directory",
         )
     file_sets.replace(directory, files, displaced=files_in(directory))

@@ -74,6 +74,14 @@ def test_a_fit_killed_during_a_save_and_rerun_ends_as_an_unbroken_one(path, tmp_
     assert ckptstore.Store(path).steps() == [6, 12, 18, 24]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 9), reason="the SDK's stack has no fsspec")
+def test_a_fit_resumes_from_a_url(path):
+    url, options = f"local://{path}", {"single_writer": True}
+    fit(line(), CheckpointCallback(url, storage_options=options), epochs=1)
+    assert fit(line(), CheckpointCallback(url, storage_options=options), epochs=2).epoch == [1]
+    assert positions(path) == {6: (1, 0), 12: (2, 0)}
+
+
 def test_final_goes_on_the_step_just_saved_and_each_save_is_reported(path, caplog):
     caplog.set_level(logging.INFO, "logging_callback")
     commits = []
