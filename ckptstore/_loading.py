@@ -1,14 +1,16 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import re
 import warnings
 from typing import Any, Iterable
 
-from . import _frameworks
+from . import _collector, _frameworks
 from ._errors import MismatchError
 from ._location import StorageOptions, Where
 from ._new_arrays import NewArrays, make_symbol
+from ._plain_arrays import PlainArrays
 from ._progress import Progress, ProgressSetting
 from ._reader import Reader
 from ._readers import open_reader
@@ -62,17 +64,33 @@ def load(
     with open_reader(path, threads, storage_options) as reader:
         if reader.notes:
             warnings.warn(printable(f"{reader.path}: {'; '.join(reader.notes)}"), stacklevel=2)
-        tree = reader.tree()
-        if select is not None:
-            tree = selected(reader, tree, select)
-        arrays = NewArrays(reader, device)
-        keys = iter([arrays.order(node, framework) for node in nodes.tensors_in(tree)])
-        with Progress("Loading", progress, arrays.size()) as shown:
-            arrays.make(shown)
+        return _build(reader, framework, select, device, progress)
 
-        def make_leaf(leaf: Symbol | nodes.TensorNode) -> Any:
-            if isinstance(leaf, Symbol):
-                return make_symbol(reader, leaf, framework)
-            return arrays[next(keys)]
 
-        return nodes.build(tree, make_leaf)
+@_collector.paused()
+def _build(
+    reader: Reader,
+    framework: str | None,
+    select: str | Iterable[str] | None,
+    device: Any,
+    progress: ProgressSetting,
+) -> Any:
+    tree = reader.tree()
+    if select is not None:
+        tree = selected(reader, tree, select)
+    plain = PlainArrays(reader, nodes.tensors_and_runs_in(tree), framework, device)
+    others = NewArrays(reader, device)
+    keys = iter([others.order(node, framework) for node in plain.others])
+    with Progress("Loading", progress, plain.size() + others.size()) as shown:
+        arrays = iter(plain.make(shown))
+        others.make(shown)
+
+    def make_leaf(leaf: Symbol | nodes.TensorNode) -> Any:
+        if isinstance(leaf, Symbol):
+            return make_symbol(reader, leaf, framework)
+        return next(arrays) if plain.takes(leaf) else others[next(keys)]
+
+    def make_run(run: nodes.TensorRun) -> list[Any] | None:
+        return list(itertools.islice(arrays, len(run))) if plain.takes(run) else None
+
+    return nodes.build(tree, make_leaf, make_run)

@@ -6,6 +6,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 from . import _core
 from ._arguments import thread_count
+from ._core import Batch
 from ._frameworks.base import TensorInfo
 from ._location import Location
 from ._memory import Block, DType, HostData, NDArray, block_shape, block_start
@@ -19,7 +20,7 @@ class NativeReader(Reader):
 
     def __init__(self, location: Location, threads: int | None = None) -> None:
         self.path = location.path
-        self._threads = thread_count(threads)
+        self.threads = thread_count(threads)
         self._open: _core.Checkpoint | None = _core.Checkpoint(location.storage, location.key)
         self.manifest = self._open.manifest()
         self._infos: dict[str, TensorInfo] | None = None
@@ -52,11 +53,20 @@ class NativeReader(Reader):
         entry = self._core.find(name.encode("utf-8", "surrogatepass"))
         return None if entry is None else TensorInfo._make(entry)
 
+    def batch(self, names: list[str]) -> Batch:
+        try:
+            return Batch(self._core, names)
+        except UnicodeEncodeError:
+            raise self._damaged_index("its tree has a name that is not text") from None
+
     def tree(self) -> nodes.Node:
         return self._parse("tree", nodes.parse)
 
     def metadata(self) -> Any:
-        return self._parse("metadata", nodes.parse_value)
+        metadata = self._parse("metadata", nodes.parse_value)
+        if not isinstance(metadata, dict):
+            raise self._damaged_index("its metadata is not a dict")
+        return metadata
 
     def parse_section(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         if not self._core.has_section(name):
@@ -76,13 +86,13 @@ class NativeReader(Reader):
     def load(
         self, infos: Sequence[TensorInfo], dtypes: Sequence[DType], report: Report | None = None
     ) -> list[NDArray]:
-        return self._core.load([info.row for info in infos], dtypes, self._threads, report)
+        return self._core.load([info.row for info in infos], dtypes, self.threads, report)
 
     def read_into(
         self, targets: Iterable[tuple[TensorInfo, HostData | None]], report: Report | None = None
     ) -> None:
         items = tuple((info.row, None, data) for info, data in targets)
-        self._core.read(items, self._threads, report)
+        self._core.read(items, self.threads, report)
 
     def _fill_block(
         self, info: TensorInfo, block: Block, array: NDArray, report: Report | None
@@ -96,7 +106,7 @@ class NativeReader(Reader):
             (info.row, block_start(block), list(block_shape(block)) if data is None else data)
             for info, block, data in targets
         )
-        self._core.read(items, self._threads, report)
+        self._core.read(items, self.threads, report)
 
     def find_damage(self, report: Report | None) -> list[tuple[str, str | None, str]]:
-        return self._core.verify(self._threads, report)
+        return self._core.verify(self.threads, report)

@@ -42,6 +42,15 @@ def _framework(reader: Reader, name: str) -> Framework:
     return _frameworks.named(name)
 
 
+def framework_and_carrier(reader: Reader, name: str, info: TensorInfo) -> tuple[Framework, DType]:
+    framework = _framework(reader, name)
+    reader.numpy_dtype(info)  # refuses a malformed one
+    try:
+        return framework, framework.carrier(info.dtype, info.item_size)
+    except Refusal as cause:
+        raise _cannot_load(reader, quoted(info.name), name, cause) from None
+
+
 def make_symbol(reader: Reader, symbol: Symbol, framework: str | None) -> Any:
     """Another framework gets the plain value, and so needs no import of this one."""
     if framework not in (None, symbol.framework):
@@ -85,7 +94,11 @@ class NewArrays:
             framework = kind = framework or node.framework
         key = (info.row, kind, id(like), _known_options(node))
         if key not in self._whole and key not in self._sharded and key not in self._arrays:
-            maker, carrier = self._framework_and_carrier(framework, info)
+            if (framework, info.dtype) not in self._kinds:
+                self._kinds[framework, info.dtype] = framework_and_carrier(
+                    self._reader, framework, info
+                )
+            maker, carrier = self._kinds[framework, info.dtype]
             maker = maker if like is None else _frameworks.of_array(like) or maker
             try:
                 self._place(key, _Order(node, info, maker, carrier, like))
@@ -107,17 +120,6 @@ class NewArrays:
                 self._sharded[key] = order, blocks
                 return
         self._whole[key] = order
-
-    def _framework_and_carrier(self, name: str, info: TensorInfo) -> tuple[Framework, DType]:
-        found = self._kinds.get((name, info.dtype))
-        if found is None:
-            framework = _framework(self._reader, name)
-            try:
-                found = framework, framework.carrier(info.dtype, info.item_size)
-            except Refusal as cause:
-                raise _cannot_load(self._reader, quoted(info.name), name, cause) from None
-            self._kinds[name, info.dtype] = found
-        return found
 
     def size(self) -> int:
         whole = sum(size_of(order.info) for order in self._whole.values())

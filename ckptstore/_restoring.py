@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-from . import _filling, _frameworks
+from . import _collector, _filling, _frameworks
 from ._errors import CheckpointError, CheckpointNotFoundError, MismatchError, message_of
 from ._groups.group import DEFAULT_TIMEOUT, Group
 from ._groups.joining import join
@@ -186,7 +186,7 @@ def restore(
         timeout: The seconds for which a rank waits for the others.
     """
     ranks = join(group, timeout)
-    with contextlib.ExitStack() as stack:
+    with _collector.paused(), contextlib.ExitStack() as stack:
         readers: list[Reader] = []
 
         def open_here() -> list[str]:

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping
 
-from . import _core, _frameworks
+from . import _collector, _core, _frameworks
 from ._arguments import thread_count, whole_number
 from ._group_commit import GroupCommit
 from ._groups.group import ALONE, Group
@@ -61,6 +61,7 @@ class SaveOptions:
 class Writer:
     """Making one refuses whatever cannot be saved; no data is written until `write`."""
 
+    @_collector.paused()
     def __init__(
         self,
         state: Any,
@@ -87,7 +88,7 @@ class Writer:
         if not isinstance(metadata, Mapping):
             raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
         self._metadata = encode_metadata(dict(metadata), _frameworks.explain)
-        return Encoder(explain, rank).encode_root(state)
+        return Encoder(explain, rank, _frameworks.explain_all).encode_root(state)
 
     def _core_options(self, encoded: Encoder, rank: int) -> _core.SaveOptions:
         options, native = self.options, _core.SaveOptions()

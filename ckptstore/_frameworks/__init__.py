@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from .._errors import MissingFrameworkError, Refusal
 from .._text import type_name
 from .._tree import containers
 from .._tree.containers import Container
-from .._tree.encoding import Array, Substitute, Symbol
+from .._tree.encoding import Array, Arrays, Substitute, Symbol
 from .._tree.wrappers import PerRank, Sharded
 from .base import Accessors, Framework, Stateful
 from .sharded_arrays import ShardedArrays
@@ -103,6 +103,12 @@ def explain(value: Any) -> Array | Symbol | Substitute | Container:
     if isinstance(found, Framework):
         return found.export(value)
     return Substitute(found.state()) if isinstance(found, Stateful) else found
+
+
+def explain_all(values: Sequence[Any]) -> Arrays | None:
+    """If they are all ordinary arrays of one framework."""
+    framework = of_array(values[0])
+    return framework.export_all(values) if framework else None
 
 
 def copy_state(state: Any) -> Any:

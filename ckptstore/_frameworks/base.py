@@ -8,7 +8,7 @@ from typing import Any, Callable, Hashable, NamedTuple, Sequence
 import numpy as np
 
 from .._memory import Block, DType, HostData, NDArray, Shape
-from .._tree.encoding import Array, Symbol
+from .._tree.encoding import Array, Arrays, Symbol
 
 
 class TensorInfo(NamedTuple):
@@ -65,6 +65,10 @@ class Framework(ABC):
     @abstractmethod
     def export(self, array: Any) -> Array: ...
 
+    def export_all(self, arrays: Sequence[Any]) -> Arrays | None:
+        """As `export`, with no Python for each array. None if any needs more care."""
+        return None
+
     @abstractmethod
     def describe(self, array: Any) -> tuple[str, Shape]:
         """The dtype and shape that the array would be stored with."""
@@ -80,6 +84,10 @@ class Framework(ABC):
     @abstractmethod
     def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> Any:
         """An array of loaded data, placed on `device`, or as the array `like` is, if given."""
+
+    def wrap_all(self, data: list[NDArray], dtypes: Sequence[str]) -> list[Any]:
+        """As `wrap`, with no options, device or likeness."""
+        return [self.wrap(*each, None, None, None) for each in zip(data, dtypes)]
 
     def allocate(self, info: TensorInfo, device: Any, like: Any) -> Any:
         """An array to fill in place of calling `wrap`, where that spares a copy on the host."""

@@ -1,14 +1,15 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import operator
+from typing import Any, Sequence
 
 import numpy as np
 
 from .. import _dtypes
 from .._errors import Refusal
 from .._memory import Block, DType, Memory, NDArray, Shape, fetch_by_blocks, identity_of
-from .._tree.encoding import Array
+from .._tree.encoding import Array, Arrays
 from .base import Direct, Framework, Staged
 
 
@@ -51,6 +52,17 @@ class NumpyArrays(Framework):
         memory = Memory(array.ctypes.data, array.shape, array.strides, array, fetch)
         return Array(self.name, name, dtype.itemsize, memory)
 
+    def export_all(self, arrays: Sequence[Any]) -> Arrays | None:
+        if set(map(type, arrays)) != {np.ndarray}:
+            return None
+        dtypes = list(map(operator.attrgetter("dtype"), arrays))
+        distinct = set(dtypes)
+        if not all(dtype.isnative and _dtypes.is_named(dtype.name) for dtype in distinct):
+            return None
+        names = {dtype: dtype.name for dtype in distinct}
+        sizes = map(operator.attrgetter("itemsize"), dtypes)
+        return Arrays(self.name, map(names.__getitem__, dtypes), sizes, arrays)
+
     def describe(self, array: NDArray) -> tuple[str, Shape]:
         return stored_dtype(array.dtype)[0], array.shape
 
@@ -67,6 +79,9 @@ class NumpyArrays(Framework):
         return _dtypes.to_numpy(dtype, item_size)
 
     def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> NDArray:
+        return data
+
+    def wrap_all(self, data: list[NDArray], dtypes: Sequence[str]) -> list[Any]:
         return data
 
     def copy(self, array: NDArray) -> NDArray:

@@ -1,7 +1,9 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import itertools
+import operator
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from .. import _dtypes
 from .._errors import Refusal
 from .._memory import DType, Memory, NDArray, Shape, Spread, block_start
 from .._text import type_name
-from .._tree.encoding import Array, Symbol
+from .._tree.encoding import Array, Arrays, Symbol
 from . import torch_sharding, torch_staging
 from .base import Direct, Framework, Pieces, Staged, TensorInfo
 from .numpy_arrays import check_no_repeats
@@ -69,6 +71,17 @@ def _is_in_host_memory(tensor: Any) -> bool:
     return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
 
 
+def _are_plain_host_tensors(tensors: Sequence[Any]) -> bool:
+    if not set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
+        return False
+    kinds = set(map(operator.attrgetter("is_cpu", "layout", "is_nested"), tensors))
+    return (
+        kinds == {(True, torch.strided, False)}
+        and not any(map(torch.Tensor.is_conj, tensors))
+        and not any(map(torch.Tensor.is_neg, tensors))
+    )
+
+
 def _mark_changed(tensor: Any) -> None:
     # As any in-place operation would, so that autograd refuses a stale backward pass.
     if hasattr(torch.autograd.graph, "increment_version") and not tensor.is_inference():
@@ -92,6 +105,27 @@ class TorchArrays(Framework):
         else:
             memory = torch_staging.source(tensor)
         return Array(self.name, dtype, tensor.element_size(), memory)
+
+    def export_all(self, arrays: Sequence[Any]) -> Arrays | None:
+        if not _are_plain_host_tensors(arrays):
+            return None
+        dtypes = list(map(operator.attrgetter("dtype"), arrays))
+        tensors = list(map(torch.Tensor.detach, arrays))
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        sizes = {
+            dtype: torch.empty(0, dtype=dtype, device="cpu").element_size()
+            for dtype in set(dtypes) & set(_NAMES)
+        }
+        if len(sizes) < len(set(dtypes)) or min(addresses) <= max(
+            map(torch.Tensor.storage_offset, tensors)
+        ) * max(sizes.values()):
+            return None  # an unknown dtype, or a storage that may have been freed
+        shapes, strides = map(torch.Tensor.size, tensors), map(torch.Tensor.stride, tensors)
+        fields = zip(addresses, shapes, strides, tensors, itertools.repeat(None))
+        memory = map(tuple.__new__, itertools.repeat(Memory), fields)
+        return Arrays(
+            self.name, map(_NAMES.__getitem__, dtypes), map(sizes.__getitem__, dtypes), memory
+        )
 
     def _spread(self, array: Any) -> Spread:
         pieces: Any = [
@@ -127,6 +161,11 @@ class TorchArrays(Framework):
     def wrap(self, data: NDArray, dtype: str, options: Any, device: Any, like: Any) -> Any:
         tensor = torch.from_numpy(data)
         return tensor if dtype in _SHARED else tensor.view(_DTYPES[dtype])
+
+    def wrap_all(self, data: list[NDArray], dtypes: Sequence[str]) -> list[Any]:
+        if _SHARED.issuperset(dtypes):
+            return list(map(torch.from_numpy, data))
+        return super().wrap_all(data, dtypes)
 
     def allocate(self, info: TensorInfo, device: Any, like: Any) -> Any:
         if torch_sharding.is_dtensor(type(like)):

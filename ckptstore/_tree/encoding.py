@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from typing import Any, Callable, NamedTuple, Union
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, Union
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from .wrappers import PerRank
 
 MAX_DEPTH = 200
 MAX_INLINE_BYTES = 4096
+# From this many children, a container is worth handling by column.
+MIN_RUN = 8
 
 
 class Array(NamedTuple):
@@ -25,6 +28,15 @@ class Array(NamedTuple):
     item_size: int
     data: HostData | Spread
     options: dict[str, Any] | None = None
+
+
+class Arrays(NamedTuple):
+    """Many of one framework, by column."""
+
+    framework: str
+    dtypes: Iterable[str]
+    item_sizes: Iterable[int]
+    data: Iterable[HostData]
 
 
 class Symbol(NamedTuple):
@@ -46,6 +58,7 @@ class Substitute(NamedTuple):
 
 # Explains a value that is not one of Python's own, or raises Refusal.
 Explain = Callable[[Any], Union[Array, Symbol, Substitute, Container]]
+ExplainAll = Callable[[Sequence[Any]], Union[Arrays, None]]
 Source = Any  # (name, dtype, item size, data), as _core.Sources takes it
 
 
@@ -57,8 +70,10 @@ def check_depth(depth: int) -> None:
 class Encoder:
     """Its tree holds copies of all small values; its sources still point into the state."""
 
-    def __init__(self, explain: Explain, rank: int = 0) -> None:
-        self._explain = explain
+    def __init__(
+        self, explain: Explain, rank: int = 0, explain_all: ExplainAll = lambda values: None
+    ) -> None:
+        self._explain, self._explain_all = explain, explain_all
         self._rank = rank
         self._root: Any = None
         self.sources: list[Source] = []  # the same on every rank
@@ -134,8 +149,8 @@ class Encoder:
         self, value: Any, container: Container, name: str, depth: int, inline: str | None
     ) -> Any:
         kind, keys, children, _ = container
-        stored_keys = None
-        if keys is not None:
+        stored_keys = keys
+        if keys is not None and not (set(map(type, keys)) == {str} and "".join(keys).isascii()):
             stored_keys = [
                 key
                 if type(key) is str and key.isascii()
@@ -144,9 +159,17 @@ class Encoder:
             ]
         if kind in containers.SETS:
             inline = "a set"
-        stored_children = []
-        for child, child_name in zip(children, child_names(name, keys, len(children))):
-            stored_children.append(self.encode(child, child_name, depth, inline))
+        names = child_names(name, keys, len(children))
+        run = None if inline or len(children) < MIN_RUN else self._explain_all(children)
+        stored_children: list[Any] = []
+        if run is None:
+            for child, child_name in zip(children, names):
+                stored_children.append(self.encode(child, child_name, depth, inline))
+        else:
+            self.sources += zip(names, run.dtypes, run.item_sizes, run.data)
+            stored_children += zip(
+                itertools.repeat("tensor"), names, itertools.repeat(run.framework)
+            )
         node: list[Any] = [kind, stored_keys, stored_children]
         options = containers.options_of(value, kind)
         if options:

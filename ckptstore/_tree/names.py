@@ -27,8 +27,14 @@ def _disambiguated(segments: list[str], suffixes: Sequence[str]) -> list[str]:
     return [s + suffix if counts[s] > 1 else s for s, suffix in zip(segments, suffixes)]
 
 
+def _is_ordinary(text: str) -> bool:
+    if text.isascii():  # which is many times as fast as a search
+        return "/" not in text and "%" not in text and "#" not in text
+    return not _SPECIAL.search(text)
+
+
 def _segments(keys: Sequence[Any]) -> Sequence[str]:
-    if set(map(type, keys)) == {str} and all(keys) and not _SPECIAL.search("".join(keys)):
+    if set(map(type, keys)) == {str} and all(keys) and _is_ordinary("".join(keys)):
         return keys
     segments = [_SPECIAL.sub(_percent_encode, _key_text(key)) or "#empty" for key in keys]
     kinds = ["" if type(key) is str else f"#{type(key).__name__}" for key in keys]
@@ -39,7 +45,7 @@ def child_names(parent: str, keys: Sequence[Any] | None, count: int) -> list[str
     """Unique names for a container's children. A sequence has no keys."""
     prefix = parent + "/" if parent else ""
     segments = map(str, range(count)) if keys is None else _segments(keys)
-    return [prefix + segment for segment in segments]
+    return list(map(prefix.__add__, segments) if prefix else segments)
 
 
 def rank_name(parent: str, rank: int) -> str:

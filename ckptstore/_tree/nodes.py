@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
+import operator
 import struct
-from typing import Any, Callable, Iterator, NamedTuple, Sequence, Union
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 
 from .._errors import Refusal
 from . import containers, values
-from .encoding import Symbol, check_depth
+from .encoding import MIN_RUN, Symbol, check_depth
 from .names import child_names
 
 BYTES_KINDS = {"bytes": bytes, "bytearray": bytearray}
@@ -24,6 +27,26 @@ class TensorNode(NamedTuple):
     options: dict[str, Any] | None = None
 
 
+class TensorRun(Sequence[TensorNode]):
+    """The children of a container that holds only tensors of one framework, with no options."""
+
+    def __init__(self, names: Sequence[str], framework: str) -> None:
+        self.names, self.framework = names, framework
+
+    @functools.cached_property
+    def _nodes(self) -> list[TensorNode]:
+        return list(map(TensorNode, self.names, itertools.repeat(self.framework)))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[TensorNode]:
+        return iter(self._nodes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._nodes[index]
+
+
 class Branch(NamedTuple):
     kind: str
     keys: Sequence[Any] | None
@@ -33,6 +56,7 @@ class Branch(NamedTuple):
 
 Node = Union[Value, Symbol, TensorNode, Branch]
 MakeLeaf = Callable[[Union[Symbol, TensorNode]], Any]
+MakeRun = Callable[[TensorRun], Union[Sequence[Any], None]]
 
 
 class MalformedTree(Exception):
@@ -49,17 +73,30 @@ def _parse_inline(stored: Any, depth: int) -> Any:
     return stored if type(stored) is str else build(_parse(stored, depth), _inline_leaf)
 
 
+def _as_run(stored: list[Any]) -> TensorRun | None:
+    if len(stored) < MIN_RUN or set(map(type, stored)) != {list} or set(map(len, stored)) != {3}:
+        return None
+    tags, names, frameworks = (list(map(operator.itemgetter(i), stored)) for i in range(3))
+    is_run = (
+        tags.count("tensor") == frameworks.count(frameworks[0]) == len(stored)
+        and type(frameworks[0]) is str
+        and set(map(type, names)) == {str}
+    )
+    return TensorRun(names, frameworks[0]) if is_run else None
+
+
 def _parse_branch(stored: list[Any], depth: int) -> Node:
     check_depth(depth + 1)
     kind, keys, stored_children, *rest = stored
     if type(stored_children) is not list:
         raise ValueError("a container has no list of children")
     options = {k: _parse_inline(v, depth + 1) for k, v in rest[0].items()} if rest else {}
-    children = [_parse(child, depth + 1) for child in stored_children]
+    children = _as_run(stored_children) or [_parse(child, depth + 1) for child in stored_children]
     if kind in containers.SEQUENCES | containers.SETS:
         keys = None
     else:
-        keys = [_parse_inline(key, depth + 1) for key in keys]
+        if type(keys) is not list or set(map(type, keys)) != {str}:
+            keys = [_parse_inline(key, depth + 1) for key in keys]
         if len(set(keys)) != len(children) or len(keys) != len(children):
             raise ValueError("a container's keys do not fit its children")
     branch = Branch(kind, keys, children, options)
@@ -101,15 +138,16 @@ def _checked(parser: Callable[[Any, int], Any], text: bytes) -> Any:
         return parser(json.loads(text), 0)
     except (
         *(ValueError, TypeError, LookupError, AttributeError, OverflowError),
-        *(RecursionError, struct.error, Refusal),
+        *(RecursionError, SyntaxError, struct.error, Refusal),
     ) as error:
         raise MalformedTree(f"{type(error).__name__}: {error}") from error
 
 
-def build(node: Node, make_leaf: MakeLeaf) -> Any:
-    """The Python value of a tree."""
+def build(node: Node, make_leaf: MakeLeaf, make_run: MakeRun = lambda run: None) -> Any:
+    """The Python value of a tree. `make_run` may give the values of a whole run at once."""
     if isinstance(node, Branch):
-        children = [build(child, make_leaf) for child in node.children]
+        children = make_run(node.children) if isinstance(node.children, TensorRun) else None
+        children = children or [build(child, make_leaf, make_run) for child in node.children]
         return containers.build(node.kind, node.keys, children, node.options)
     return node.value if isinstance(node, Value) else make_leaf(node)
 
@@ -128,16 +166,26 @@ def walk(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
             pending.extend(reversed(list(named_children(node, name))))
 
 
-def tensors_in(node: Node) -> list[TensorNode]:
+def tensors_and_runs_in(node: Node) -> list[TensorNode | TensorRun]:
     if not isinstance(node, Branch):
         return [node] if isinstance(node, TensorNode) else []
-    found = []
+    if isinstance(node.children, TensorRun):
+        return [node.children]
+    found: list[TensorNode | TensorRun] = []
     for child in node.children:
         if isinstance(child, TensorNode):
             found.append(child)
         elif isinstance(child, Branch):
-            found += tensors_in(child)
+            found += tensors_and_runs_in(child)
     return found
+
+
+def tensors_of(leaves: Iterable[TensorNode | TensorRun]) -> list[TensorNode]:
+    return [node for leaf in leaves for node in (leaf if isinstance(leaf, TensorRun) else [leaf])]
+
+
+def tensors_in(node: Node) -> list[TensorNode]:
+    return tensors_of(tensors_and_runs_in(node))
 
 
 def prune(node: Node, is_wanted: Callable[[str], bool], name: str = "") -> Node | None:

@@ -76,6 +76,10 @@ std::vector<Tensor> Checkpoint::all() const {
   return from_index([&] { return table_->all(); });
 }
 
+Selection Checkpoint::select(const std::vector<std::string_view>& names) const {
+  return from_index([&] { return table_->select(names); });
+}
+
 Buffer Checkpoint::section(std::string_view name) const {
   return from_index([&] {
     const Section* found = manifest_.section(name);

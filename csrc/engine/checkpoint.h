@@ -29,6 +29,7 @@ class Checkpoint final : public TensorFiles {
   std::optional<uint64_t> find(std::string_view name) const;
   Tensor tensor(uint64_t row) const override;
   std::vector<Tensor> all() const;
+  Selection select(const std::vector<std::string_view>& names) const;
 
   // A verified section of the index.
   Buffer section(std::string_view name) const;

@@ -302,6 +302,33 @@ Tensor Table::tensor(uint64_t row) const {
   return tensor;
 }
 
+Selection Table::select(const std::vector<std::string_view>& names) const {
+  Selection selection;
+  selection.tensors.reserve(std::min<uint64_t>(names.size(), rows_));
+  std::vector<ByteRange> ranges;
+  std::vector<std::optional<uint32_t>> position_of(rows_);
+  uint64_t next = 0;
+  for (const std::string_view name : names) {
+    // Names often come in order.
+    const auto row = next < rows_ && record(next).text() == name ? next : find(name);
+    if (!row) throw_corrupt("its table lacks '" + std::string(name) + "'");
+    next = *row + 1;
+    Cursor cursor = record(*row);
+    cursor.text();
+    const uint64_t tie = cursor.number(rows_, "a tie");
+    const uint64_t stored_row = tie == 0 ? *row : tie - 1;
+    auto& position = position_of[stored_row];
+    if (!position) {
+      position = selection.tensors.size();
+      add_ranges(selection.tensors.emplace_back(tensor(*row)), ranges);
+      selection.rows.push_back(stored_row);
+    }
+    selection.positions.push_back(*position);
+  }
+  check_disjoint(std::move(ranges));
+  return selection;
+}
+
 std::vector<Tensor> Table::all() const {
   std::vector<Tensor> tensors;
   std::vector<ByteRange> ranges;

@@ -49,6 +49,13 @@ struct Tensor {
 // Whether the pieces cover the tensor exactly once.
 bool is_covered(const Tensor& tensor);
 
+// Tensors that were asked for by name. Each stored one is here once, however many names it has.
+struct Selection {
+  std::vector<Tensor> tensors;
+  std::vector<uint64_t> rows;     // of each tensor
+  std::vector<size_t> positions;  // of each name's tensor
+};
+
 enum class Coverage { kWhole, kPartial };
 
 // Tensors may come in any order. Of a tied one, only the name and `tied_to` are used.
@@ -72,6 +79,8 @@ class Table {
   // Also checks what no single row shows: the order of names, and that no bytes are claimed twice.
   // Here a tied tensor has only its name and `tied_to`.
   std::vector<Tensor> all() const;
+  // Checks that no bytes are claimed twice. A name that is not there is kCorrupt.
+  Selection select(const std::vector<std::string_view>& names) const;
 
  private:
   class Cursor;

@@ -29,6 +29,17 @@ const char* name_of(ErrorKind kind) {
   return "storage";
 }
 
+// From a tuple, such as a torch.Size. pybind11's general conversion takes five times as long.
+template <class Numbers>
+Numbers numbers_of(py::handle sequence) {
+  const py::tuple tuple(py::reinterpret_borrow<py::object>(sequence));
+  Numbers numbers(tuple.size());
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    numbers[i] = py::handle(PyTuple_GET_ITEM(tuple.ptr(), i)).cast<typename Numbers::value_type>();
+  }
+  return numbers;
+}
+
 }  // namespace
 
 Memory to_memory(py::handle object, uint64_t item_size) {
@@ -44,9 +55,9 @@ Memory to_memory(py::handle object, uint64_t item_size) {
     return memory;
   }
   const auto fields = object.cast<py::tuple>();
-  memory.shape = fields[kShape].cast<Shape>();
+  memory.shape = numbers_of<Shape>(fields[kShape]);
   memory.view.data = reinterpret_cast<std::byte*>(fields[kAddress].cast<uintptr_t>());
-  memory.view.strides = fields[kElementStrides].cast<Strides>();
+  memory.view.strides = numbers_of<Strides>(fields[kElementStrides]);
   if (memory.view.strides.size() != memory.shape.size()) throw py::value_error("wrong strides");
   for (int64_t& stride : memory.view.strides) stride *= static_cast<int64_t>(item_size);
   if (!fields[kFetch].is_none()) memory.fetch = fields[kFetch];
@@ -59,6 +70,13 @@ Workers to_workers(size_t threads, py::handle progress) {
             if (PyErr_CheckSignals() != 0) throw py::error_already_set();
             if (!progress.is_none() && total != kOnlyWaiting) progress(done, total);
           }};
+}
+
+std::string_view text_of(py::handle text) {
+  Py_ssize_t size = 0;
+  const char* bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (bytes == nullptr) throw py::error_already_set();
+  return {bytes, static_cast<size_t>(size)};
 }
 
 py::str to_text(const std::string& text) {

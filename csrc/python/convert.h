@@ -36,6 +36,9 @@ Memory to_memory(py::handle object, uint64_t item_size);
 // takes the GIL itself. `progress` is borrowed.
 Workers to_workers(size_t threads, py::handle progress);
 
+// A str's UTF-8, which lasts as long as the str.
+std::string_view text_of(py::handle text);
+
 // For text from a file, or a path, which need not be valid UTF-8.
 py::str to_text(const std::string& text);
 py::tuple to_tuple(const Shape& shape);
@@ -48,6 +51,7 @@ void bind_storages(py::module_& module);
 void bind_saving(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_reading(py::module_& module);
+void bind_batches(py::module_& module);
 void bind_directories(py::module_& module);
 
 }  // namespace ckptstore::python

@@ -9,5 +9,6 @@ PYBIND11_MODULE(_core, module) {
   ckptstore::python::bind_groups(module);
   ckptstore::python::bind_files(module);
   ckptstore::python::bind_reading(module);
+  ckptstore::python::bind_batches(module);
   ckptstore::python::bind_directories(module);
 }

@@ -5,18 +5,11 @@
 #include "engine/plain_files.h"
 #include "engine/reader.h"
 #include "engine/verify.h"
+#include "python/arrays.h"
 #include "python/convert.h"
 
 namespace ckptstore::python {
 namespace {
-
-using Owner = std::shared_ptr<std::byte>;
-
-// (name, dtype name, item size, shape, the row that holds its data)
-py::tuple to_entry(const std::string& name, const Tensor& stored, uint64_t stored_row) {
-  return py::make_tuple(to_text(name), to_text(stored.dtype.name), stored.dtype.item_size,
-                        to_tuple(stored.shape), stored_row);
-}
 
 py::object find_entry(const Checkpoint& checkpoint, const py::bytes& name) {
   const auto row = checkpoint.find(std::string(name));
@@ -35,32 +28,16 @@ py::list all_entries(const Checkpoint& checkpoint) {
   return entries;
 }
 
-py::array to_array(const Tensor& tensor, const py::dtype& dtype, Owner memory) {
-  std::byte* data = memory.get();
-  auto owner = std::make_unique<Owner>(std::move(memory));
-  const py::capsule base(
-      owner.get(), [](void* held) { std::default_delete<Owner>()(static_cast<Owner*>(held)); });
-  std::ignore = owner.release();
-  return {dtype, tensor.shape, data, base};
-}
-
 py::list load_rows(const TensorFiles& files, const std::vector<uint64_t>& rows,
                    const std::vector<py::dtype>& dtypes, size_t threads, py::handle progress) {
   const Workers workers = to_workers(threads, progress);
   std::vector<Tensor> tensors;
   tensors.reserve(rows.size());
-  std::vector<Owner> memory = without_gil([&] {
+  const auto memory = without_gil([&] {
     for (const uint64_t row : rows) tensors.push_back(files.tensor(row));
     return load_tensors(files, tensors, workers);
   });
-  py::list arrays(rows.size());
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (static_cast<uint64_t>(dtypes.at(i).itemsize()) != tensors[i].dtype.item_size) {
-      throw py::value_error("the dtype's item size is not the tensor's");
-    }
-    arrays[i] = to_array(tensors[i], dtypes[i], std::move(memory[i]));
-  }
-  return arrays;
+  return to_arrays(tensors, memory, [&](size_t i) { return dtypes.at(i); });
 }
 
 // Each item is (row, the box's start or None for the origin, where it goes). That is an array or a

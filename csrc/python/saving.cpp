@@ -25,8 +25,8 @@ Sources to_sources(const py::tuple& items) {
   for (const py::handle item : items) {
     const auto fields = item.cast<py::tuple>();
     Source& source = sources.list.emplace_back();
-    source.name = fields[0].cast<std::string>();
-    source.dtype = {fields[1].cast<std::string>(), fields[2].cast<uint64_t>()};
+    source.name = text_of(fields[0]);
+    source.dtype = {std::string(text_of(fields[1])), fields[2].cast<uint64_t>()};
     Memory memory = to_memory(fields[3], source.dtype.item_size);
     source.shape = std::move(memory.shape);
     source.view = std::move(memory.view);

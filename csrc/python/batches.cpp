@@ -1,0 +1,81 @@
+// Loading many tensors by name, with no Python object for each but its array.
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <map>
+
+#include "engine/checkpoint.h"
+#include "engine/load.h"
+#include "python/arrays.h"
+#include "python/convert.h"
+
+namespace ckptstore::python {
+namespace {
+
+class Batch {
+ public:
+  Batch(const Checkpoint& checkpoint, const py::list& names) : checkpoint_(checkpoint) {
+    std::vector<std::string_view> views;
+    views.reserve(names.size());
+    for (const py::handle name : names) views.push_back(text_of(name));
+    selection_ = without_gil([&] { return checkpoint.select(views); });
+
+    std::map<std::pair<std::string_view, uint64_t>, size_t> numbers;
+    kind_of_.reserve(selection_.tensors.size());
+    for (const Tensor& tensor : selection_.tensors) {
+      const DType& dtype = tensor.dtype;
+      const auto [kind, is_new] =
+          numbers.try_emplace({dtype.name, dtype.item_size}, numbers.size());
+      if (is_new) first_of_kind_.push_back(kind_of_.size());
+      kind_of_.push_back(kind->second);
+      size_ += tensor.size();
+    }
+  }
+
+  uint64_t size() const { return size_; }
+  const std::vector<uint64_t>& rows() const { return selection_.rows; }
+  const std::vector<size_t>& kind_of() const { return kind_of_; }
+
+  py::list kinds() const {
+    py::list entries;
+    for (const size_t i : first_of_kind_) {
+      entries.append(
+          to_entry(selection_.tensors[i].name, selection_.tensors[i], selection_.rows[i]));
+    }
+    return entries;
+  }
+
+  py::object positions() const {
+    if (selection_.positions.size() == selection_.tensors.size()) return py::none();
+    return py::cast(selection_.positions);
+  }
+
+  py::list load(const std::vector<py::dtype>& carriers, size_t threads, py::handle progress) const {
+    const Workers workers = to_workers(threads, progress);
+    const auto& tensors = selection_.tensors;
+    const auto memory = without_gil([&] { return load_tensors(checkpoint_, tensors, workers); });
+    return to_arrays(tensors, memory, [&](size_t i) { return carriers.at(kind_of_[i]); });
+  }
+
+ private:
+  const Checkpoint& checkpoint_;
+  Selection selection_;
+  std::vector<size_t> kind_of_;
+  std::vector<size_t> first_of_kind_;
+  uint64_t size_ = 0;
+};
+
+}  // namespace
+
+void bind_batches(py::module_& module) {
+  py::class_<Batch>(module, "Batch")
+      .def(py::init<const Checkpoint&, const py::list&>(), py::keep_alive<1, 2>())
+      .def("size", &Batch::size)
+      .def("rows", &Batch::rows)
+      .def("kinds", &Batch::kinds)
+      .def("kind_of", &Batch::kind_of)
+      .def("positions", &Batch::positions)
+      .def("load", &Batch::load);
+}
+
+}  // namespace ckptstore::python
