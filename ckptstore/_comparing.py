@@ -35,11 +35,15 @@ class Comparison(NamedTuple):
     equal: int
 
 
+class _Shortener(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        bits = x.bit_length()
+        return f"<an int of {bits} bits>" if bits > 1000 else super().repr_int(x, level)
+
+
 def value_text(value: Any) -> str:
     """A short form of a plain value."""
-    if isinstance(value, int) and value.bit_length() > 1000:
-        return f"<an int of {value.bit_length()} bits>"
-    shortener = reprlib.Repr()
+    shortener = _Shortener()
     shortener.maxstring = shortener.maxother = 60
     return shortener.repr(value)
 
@@ -47,7 +51,7 @@ def value_text(value: Any) -> str:
 def _leaves(reader: Reader) -> dict[str, Any]:
     """Each is a TensorInfo, or a plain value in a list of its own."""
     leaves: dict[str, Any] = {}
-    for name, node in nodes.walk(reader.tree()):
+    for name, node in nodes.walk(reader.named_tree()):
         if isinstance(node, nodes.TensorNode):
             leaves[name] = reader.info_of(node)
         elif not isinstance(node, nodes.Branch):
@@ -80,7 +84,8 @@ def _compare_data(
     )
     differs = a.dtype != b.dtype
     largest = 0.0
-    for block in blocks_of_size(a.shape, max(a.item_size, b.item_size, 8), BLOCK_SIZE):
+    widest = max(a.item_size, b.item_size, 8 if numeric else 0)  # numbers are compared as float64
+    for block in blocks_of_size(a.shape, widest, BLOCK_SIZE):
         report = progress.part(element_count(block_shape(block)) * a.item_size)
         x = readers[0].read_block(a, block, report=report).reshape(-1)
         y = readers[1].read_block(b, block).reshape(-1)
@@ -101,8 +106,10 @@ def compare(first_path: Where, second_path: Where) -> Comparison:
     with open_reader(first_path) as first, open_reader(second_path) as second:
         ours, theirs = _leaves(first), _leaves(second)
         shared = [name for name in ours if name in theirs]
-        total = sum(size_of(ours[name]) for name in shared if isinstance(ours[name], TensorInfo))
+        tensors = [ours[name] for name in shared if isinstance(ours[name], TensorInfo)]
+        total = sum({info.row: size_of(info) for info in tensors}.values())
         changes = []
+        by_rows: dict[tuple[int, int], Change | None] = {}  # so that tied names are read once
         with Progress("Comparing", None, total) as progress:
             for name in shared:
                 a, b = ours[name], theirs[name]
@@ -113,9 +120,11 @@ def compare(first_path: Where, second_path: Where) -> Comparison:
                 elif a.shape != b.shape:
                     change = Change(name, "shape", _text(a), _text(b))
                 else:
-                    change = _compare_data(name, (first, second), a, b, progress)
+                    if (a.row, b.row) not in by_rows:
+                        by_rows[a.row, b.row] = _compare_data(name, (first, second), a, b, progress)
+                    change = by_rows[a.row, b.row]
                 if change:
-                    changes.append(change)
+                    changes.append(change._replace(name=name))
     return Comparison(
         [name for name in ours if name not in theirs],
         [name for name in theirs if name not in ours],

@@ -75,9 +75,7 @@ def _build(
     device: Any,
     progress: ProgressSetting,
 ) -> Any:
-    tree = reader.tree()
-    if select is not None:
-        tree = selected(reader, tree, select)
+    tree = reader.tree() if select is None else selected(reader, reader.named_tree(), select)
     plain = PlainArrays(reader, nodes.tensors_and_runs_in(tree), framework, device)
     others = NewArrays(reader, device)
     keys = iter([others.order(node, framework) for node in plain.others])

@@ -91,7 +91,7 @@ class Match:
         self._ties: dict[str, Hashable] = {}
         self._used: set[int] = set()
 
-        stored = list(nodes.walk(reader.tree()))
+        stored = list(nodes.walk(reader.named_tree()))
         self._stored = self._by_new_name(stored, rename) if rename else dict(stored)
         self.result = self._match(target, "", 0)
         self.unused = [

@@ -57,16 +57,13 @@ class NativeReader(Reader):
         try:
             return Batch(self._core, names)
         except UnicodeEncodeError:
-            raise self._damaged_index("its tree has a name that is not text") from None
+            raise self.damaged_index("its tree has a name that is not text") from None
 
     def tree(self) -> nodes.Node:
         return self._parse("tree", nodes.parse)
 
     def metadata(self) -> Any:
-        metadata = self._parse("metadata", nodes.parse_value)
-        if not isinstance(metadata, dict):
-            raise self._damaged_index("its metadata is not a dict")
-        return metadata
+        return self._parse("metadata", nodes.parse_metadata)
 
     def parse_section(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         if not self._core.has_section(name):
@@ -75,13 +72,13 @@ class NativeReader(Reader):
         try:
             return parse(section)
         except ValueError as error:
-            raise self._damaged_index(f"its {name} section is malformed ({error})") from None
+            raise self.damaged_index(f"its {name} section is malformed ({error})") from None
 
     def _parse(self, section: str, parse: Callable[[bytes], Any]) -> Any:
         try:
             return parse(self._core.section(section))
         except nodes.MalformedTree as error:
-            raise self._damaged_index(f"its {section} is malformed ({error})") from None
+            raise self.damaged_index(f"its {section} is malformed ({error})") from None
 
     def load(
         self, infos: Sequence[TensorInfo], dtypes: Sequence[DType], report: Report | None = None

@@ -18,6 +18,8 @@ from ._tree.nodes import BYTES_KINDS, TensorNode
 # Sharded arrays are read this much at a time, so that the host need not hold all of a device's.
 _BATCH_SIZE = 256 << 20
 
+_MAX_FORMS = 4
+
 
 def _known_options(node: TensorNode) -> Hashable:
     """Only these can make two arrays of one stored tensor differ."""
@@ -81,7 +83,9 @@ class NewArrays:
         self._device = device
         self._whole: dict[Hashable, _Order] = {}
         self._sharded: dict[Hashable, tuple[_Order, list[Block]]] = {}
+        self._forms: dict[int, set[Hashable]] = {}
         self._fills: list[Fill] = []
+        self._likes: list[Any] = []  # kept alive, because keys hold their ids
         self._arrays: dict[Hashable, Any] = {}
         self._kinds: dict[tuple[str, str], tuple[Framework, DType]] = {}
 
@@ -92,7 +96,10 @@ class NewArrays:
             framework, kind, like = "numpy", node.framework, None
         else:
             framework = kind = framework or node.framework
-        key = (info.row, kind, id(like), _known_options(node))
+        options = _known_options(node) if node.options else None
+        if options is not None:
+            self._check_forms(info, options)
+        key = (info.row, kind, id(like), options)
         if key not in self._whole and key not in self._sharded and key not in self._arrays:
             if (framework, info.dtype) not in self._kinds:
                 self._kinds[framework, info.dtype] = framework_and_carrier(
@@ -106,6 +113,13 @@ class NewArrays:
                 raise _cannot_load(self._reader, quoted(info.name), framework, cause) from None
         return key
 
+    def _check_forms(self, info: TensorInfo, options: Hashable) -> None:
+        """Each form can take a copy of the tensor."""
+        forms = self._forms.setdefault(info.row, set())
+        forms.add(options)
+        if len(forms) > _MAX_FORMS:
+            raise self._reader.damaged_index(f"its tree has {quoted(info.name)} in too many forms")
+
     def _place(self, key: Hashable, order: _Order) -> None:
         _, info, framework, _, like = order
         if like is not None or self._device is not None:
@@ -113,6 +127,7 @@ class NewArrays:
             destination = None if array is None else framework.destination(array)
             if destination is not None:
                 self._arrays[key] = array
+                self._likes.append(like)
                 self._fills += fills_of(info, destination)
                 return
             blocks = framework.blocks_to_read(info, self._device, like)

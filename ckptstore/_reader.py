@@ -24,6 +24,7 @@ from ._memory import (
 from ._progress import Report
 from ._text import printable, quoted
 from ._tree import nodes
+from ._tree.names import NAMES_TOO_LONG, names_fit
 
 __all__ = ["BLOCK_SIZE", "Reader", "size_of"]
 
@@ -87,6 +88,16 @@ class Reader(ABC):
         if report:
             report(1, 1)
 
+    def named_tree(self) -> nodes.Node:
+        """The tree, for a caller that goes on to name its values."""
+        tree = self.tree()
+        if not names_fit(tree, lambda node: isinstance(node, nodes.Branch) and node):
+            raise CorruptCheckpointError(
+                printable(f"{self.path} cannot be used so: {NAMES_TOO_LONG}. ")
+                + "ckptstore.load, with no select, needs no names"
+            )
+        return tree
+
     def parse_section(self, name: str, parse: Callable[[bytes], Any]) -> Any:
         """An optional section of our own index, or None. `parse` raises ValueError."""
         return None
@@ -97,7 +108,7 @@ class Reader(ABC):
     def _closed(self) -> ValueError:
         return ValueError(f"the checkpoint at {printable(self.path)} has been closed")
 
-    def _damaged_index(self, cause: str) -> CorruptCheckpointError:
+    def damaged_index(self, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(
             printable(f"{self._index_path()} is damaged: {cause}. ")
             + "Use a backup or an earlier checkpoint"
@@ -112,7 +123,7 @@ class Reader(ABC):
     def info_of(self, node: nodes.TensorNode) -> TensorInfo:
         info = self.infos().get(node.name)
         if info is None:
-            raise self._damaged_index(f"its table lacks {quoted(node.name)}")
+            raise self.damaged_index(f"its table lacks {quoted(node.name)}")
         self.numpy_dtype(info)
         return info
 
@@ -120,7 +131,7 @@ class Reader(ABC):
         try:
             return _dtypes.to_numpy(info.dtype, info.item_size)
         except ValueError as error:
-            raise self._damaged_index(f"tensor {quoted(info.name)}: {error}") from None
+            raise self.damaged_index(f"tensor {quoted(info.name)}: {error}") from None
 
     def read(self, info: TensorInfo) -> NDArray:
         return self.load([info], [self.numpy_dtype(info)])[0]
@@ -133,7 +144,11 @@ class Reader(ABC):
         report: Report | None = None,
     ) -> NDArray:
         """A part of a tensor, in new memory or at the start of `buffer`."""
-        array: NDArray = np.ndarray(block_shape(block), self.numpy_dtype(info), buffer)
+        try:
+            array: NDArray = np.ndarray(block_shape(block), self.numpy_dtype(info), buffer)
+        except MemoryError:
+            self.read(info)  # which, before it allocates, reports a size that the files lack
+            raise
         self._fill_block(info, block, array, report)
         return array
 

@@ -39,13 +39,17 @@ def open_reader(
 def contents_of(reader: Reader, tree: nodes.Node | None = None) -> Contents:
     """The reader's tree, or a pruned one, as a state of tensors that are read on demand."""
     tensors: dict[int, LazyTensor] = {}
+    texts: dict[tuple[int, str], Any] = {}
 
     def make_leaf(leaf: Symbol | nodes.TensorNode) -> Any:
         if isinstance(leaf, Symbol):
             return leaf.as_plain_value()
         info = reader.info_of(leaf)
         if leaf.framework in nodes.BYTES_KINDS:
-            return nodes.BYTES_KINDS[leaf.framework](reader.read(info).tobytes())
+            key = info.row, leaf.framework
+            if key not in texts:
+                texts[key] = nodes.BYTES_KINDS[leaf.framework](reader.read(info).tobytes())
+            return texts[key]
         if info.row not in tensors:
             lazy = reader.lazy(info)
             tensors[info.row] = dataclasses.replace(
@@ -53,6 +57,6 @@ def contents_of(reader: Reader, tree: nodes.Node | None = None) -> Contents:
             )
         return tensors[info.row]
 
-    state = nodes.build(reader.tree() if tree is None else tree, make_leaf)
+    state = nodes.build(reader.named_tree() if tree is None else tree, make_leaf)
     weights = reader.weights(tensors) if isinstance(reader, ForeignReader) else None
     return Contents(state, dict(reader.metadata()), list(reader.notes), weights)

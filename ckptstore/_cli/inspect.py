@@ -92,7 +92,7 @@ def command(path: str, depth: int | None, storage_options: StorageOptions, as_js
     """Show a checkpoint's tree, with dtypes, shapes and sizes."""
     location = located(path, storage_options)
     with open_reader(location) as reader:
-        manifest, tree, metadata = reader.manifest, reader.tree(), reader.metadata()
+        manifest, tree, metadata = reader.manifest, reader.named_tree(), reader.metadata()
         leaves = _describe_leaves(reader, tree)
     files = (
         counted(manifest["shards"], "shard") if manifest["shards"] else f"{reader.format} format"

@@ -187,7 +187,7 @@ def convert(
         layers: Report | None
         if like is None:
             reader, layers = stack.enter_context(open_reader(src, None, storage_options)), None
-            tree = None if select is None else selected(reader, reader.tree(), select)
+            tree = None if select is None else selected(reader, reader.named_tree(), select)
             contents = contents_of(reader, tree)
             record = reader.parse_section(recording.SECTION, bytes) if to == NATIVE else None
         else:

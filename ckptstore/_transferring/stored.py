@@ -70,7 +70,7 @@ class StoredModel:
         )
         self.format = _FORMAT_NAMES.get(reader.format, reader.format)
         self._path = printable(reader.path)
-        tree = None if select is None else selected(reader, reader.tree(), select)
+        tree = None if select is None else selected(reader, reader.named_tree(), select)
         self.contents = contents_of(reader, tree)
         self._in_file = tensors_in(self.contents.state)
         self.tensors: dict[str, LazyTensor] = {}  # the model's, by key

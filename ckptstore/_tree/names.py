@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 _SPECIAL = re.compile("[/%#\ud800-\udfff]")
+_NAMES_SIZE = 256 << 20
+_NAMES_SIZE_PER_VALUE = 1 << 10
+NAMES_TOO_LONG = "the names of its values exceed 256 MiB, and 1 KiB for each"
 
 
 def _percent_encode(match: re.Match[str]) -> str:
@@ -19,6 +22,10 @@ def _key_text(key: Any) -> str:
         return f"({','.join(parts if isinstance(key, tuple) else sorted(parts))})"
     if isinstance(key, int) and key.bit_length() > 64:
         return hex(key)  # Python limits the digits of a decimal
+    if isinstance(key, range):
+        bounds = (key.start, key.stop, key.step)[: 2 if key.step == 1 else 3]
+        if any(bound.bit_length() > 2000 for bound in bounds):  # the least that limit can be
+            return f"range({', '.join(map(hex, bounds))})"
     return repr(key) if isinstance(key, bytes) else str(key)
 
 
@@ -50,6 +57,20 @@ def child_names(parent: str, keys: Sequence[Any] | None, count: int) -> list[str
 
 def rank_name(parent: str, rank: int) -> str:
     return f"{parent}/{rank}" if parent else str(rank)
+
+
+def names_fit(root: Any, as_container: Callable[[Any], Any]) -> bool:
+    """Whether all names can be held. One long key is a part of every name below it."""
+    room = _NAMES_SIZE
+    pending = [(container, 0) for container in [as_container(root)] if container]
+    while pending and room >= 0:
+        container, prefix = pending.pop()
+        count = len(container.children)
+        lengths = list(map(len, child_names("", container.keys, count)))
+        room -= sum(lengths) + count * (prefix - _NAMES_SIZE_PER_VALUE)
+        below = zip(map(as_container, container.children), lengths)
+        pending += [(child, prefix + length + 1) for child, length in below if child]
+    return room >= 0
 
 
 def renamed(name: str, rename: Mapping[str, str], used: set[str]) -> str:

@@ -107,6 +107,14 @@ def _parse_branch(stored: list[Any], depth: int) -> Node:
     return branch
 
 
+def _flat(stored: Any) -> Any:
+    """Refuses all but a JSON scalar, or a list or object of them."""
+    parts = stored.values() if type(stored) is dict else stored if type(stored) is list else ()
+    if any(type(part) in (list, dict) for part in parts):
+        raise ValueError("a symbol or an option is nested")
+    return stored
+
+
 def _parse(stored: Any, depth: int) -> Node:
     if type(stored) is list:
         tag = stored[0]
@@ -114,13 +122,13 @@ def _parse(stored: Any, depth: int) -> Node:
             node = TensorNode(*stored[1:])
             if type(node.name) is not str or type(node.framework) is not str:
                 raise ValueError("a tensor has no name")
-            if node.options is not None and type(node.options) is not dict:
+            if node.options is not None and type(_flat(node.options)) is not dict:
                 raise ValueError("a tensor's options are malformed")
             return node
         if tag in containers.KINDS:
             return _parse_branch(stored, depth)
         if tag == "symbol":
-            return Symbol(str(stored[1]), str(stored[2]), stored[3])
+            return Symbol(str(_flat(stored[1])), str(_flat(stored[2])), _flat(stored[3]))
     return Value(values.decode(stored))
 
 
@@ -128,9 +136,11 @@ def parse(text: bytes) -> Node:
     return _checked(_parse, text)
 
 
-def parse_value(text: bytes) -> Any:
-    """For a tree that holds no tensors."""
-    return _checked(_parse_inline, text)
+def parse_metadata(text: bytes) -> dict[Any, Any]:
+    metadata = _checked(_parse_inline, text)
+    if not isinstance(metadata, dict):
+        raise MalformedTree("it is not a dict")
+    return metadata
 
 
 def _checked(parser: Callable[[Any, int], Any], text: bytes) -> Any:
