@@ -66,13 +66,13 @@ bool follows_in_file(const PlannedChunk& before, const PlannedChunk& chunk) {
 }
 
 // The longest run from `first` that fits a request, and is either all in place or one chunk.
-ReadRequest run_from(const std::vector<PlannedChunk>& chunks, size_t first) {
+ReadRequest run_from(const std::vector<PlannedChunk>& chunks, size_t first, uint64_t longest) {
   ReadRequest run{first, first + 1, chunks[first].size, chunks[first].data_size,
                   chunks[first].place()};
   while (run.place != nullptr && run.end_chunk < chunks.size()) {
     const PlannedChunk& next = chunks[run.end_chunk];
     if (!follows_in_file(chunks[run.end_chunk - 1], next) || next.place() != run.place + run.size ||
-        run.size + next.size > kRequestPayload) {
+        run.size + next.size > longest) {
       break;
     }
     run.size += next.size;
@@ -97,7 +97,7 @@ std::byte* PlannedChunk::data_place() const {
   return as_it_is ? transfer->into + first_wanted : nullptr;
 }
 
-ReadPlan::ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size) {
+ReadPlan::ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size, uint64_t longest_run) {
   size_t most_transfers = 0;
   for (const Read& read : reads) most_transfers += read.tensor->pieces.size();
   transfers.reserve(most_transfers);  // chunks point at them
@@ -120,7 +120,7 @@ ReadPlan::ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size) {
   });
 
   for (size_t next = 0; next < chunks.size(); next = requests.back().end_chunk) {
-    const ReadRequest run = run_from(chunks, next);
+    const ReadRequest run = run_from(chunks, next, longest_run);
     total_size += run.data_size;
     if (next > 0 && follows_in_file(chunks[next - 1], chunks[next]) &&
         can_share_bounce_buffer(requests.back(), run)) {

@@ -51,7 +51,7 @@ struct ReadRequest {
 
 // Holds pointers into itself, so it is not copied.
 struct ReadPlan {
-  ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size);
+  ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size, uint64_t longest_run);
   ReadPlan(const ReadPlan&) = delete;
   ReadPlan& operator=(const ReadPlan&) = delete;
 

@@ -14,6 +14,15 @@ namespace {
 constexpr size_t kMaxReaders = 8;
 constexpr size_t kProbes = 8;
 
+uint64_t longest_run(const TensorFiles& files, const std::vector<Read>& reads) {
+  uint64_t longest = kRequestPayload;
+  // If the shard does not open, the read itself will report it.
+  if (!files.shards().empty() && !reads.empty()) {
+    try_to([&] { longest = files.open_shard(0)->longest_read(); });
+  }
+  return longest;
+}
+
 // A device needs many requests in flight. The page cache needs only cores, and threads beyond those
 // push one another's data out of the processor's cache.
 size_t usual_readers(const TensorFiles& files, const ReadPlan& plan) {
@@ -111,14 +120,16 @@ class RequestReader {
 
   std::byte* bounce(uint64_t size) {
     Buffer& buffer = scratch_.bounce;
-    if (buffer.size() < size) buffer = Buffer(size < kDirectThreshold ? size : kRequestSize);
+    if (buffer.size() < size)
+      buffer = Buffer(size < kDirectThreshold ? size : std::max(size, kRequestSize));
     return buffer.data();
   }
 
   void read_in_bulk() {
     const bool in_place = request_.place != nullptr &&
                           address_of(request_.place) % kBlockSize == offset_ % kBlockSize;
-    std::byte* bytes = in_place ? request_.place : bounce(kRequestSize) + offset_ % kBlockSize;
+    const uint64_t room = std::max(kRequestSize, request_.size + 2 * kBlockSize);
+    std::byte* bytes = in_place ? request_.place : bounce(room) + offset_ % kBlockSize;
     const auto read = [&] { file_->read_bulk(offset_, request_.size, bytes); };
     if (fetched(request_.first_chunk, request_.end_chunk, read)) {
       accept(request_.first_chunk, request_.end_chunk, bytes, in_place);
@@ -180,7 +191,7 @@ void read_tensors(const TensorFiles& files, const std::vector<Read>& reads, cons
     throw Error(blamed.kind(), "cannot read tensor '" + tensor.name + "': " + blamed.what(),
                 blamed.os_error());
   };
-  const ReadPlan plan(reads, files.chunk_size());
+  const ReadPlan plan(reads, files.chunk_size(), longest_run(files, reads));
   const Workers readers =
       workers.or_threads(plan.requests.size() > 1 ? usual_readers(files, plan) : 1);
   std::vector<Scratch> scratch(readers.threads);
