@@ -21,10 +21,16 @@ constexpr uint64_t kLongestRead = 16 * kMiB;
 using Shared = std::shared_ptr<py::object>;
 
 Shared share(py::object object) {
-  return {new py::object(std::move(object)), [](const py::object* held) {
-            const WithGil gil;
-            delete held;
-          }};
+  struct Holder {
+    py::object object;
+    ~Holder() {
+      const WithGil gil;
+      Py_XDECREF(object.release().ptr());
+    }
+  };
+  const auto holder = std::make_shared<Holder>();
+  holder->object = std::move(object);
+  return {holder, &holder->object};
 }
 
 int raise_and_release(void* exception) {
