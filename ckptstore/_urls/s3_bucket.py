@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import errno
+import mmap
 import threading
 from typing import Any, Awaitable, Callable, Coroutine, Iterator, TypeVar
 
+import numpy as np
 from botocore.exceptions import ClientError, NoCredentialsError
 
 from .backend import FAILED, os_error
@@ -152,6 +154,8 @@ class Bucket:
 
     def read_into(self, key: str, etag: str, offset: int, view: memoryview) -> None:
         size = len(view)
+        # Takes the page faults here, without the GIL, and not on the one thread that receives.
+        np.frombuffer(view, np.uint8)[:: mmap.PAGESIZE] = 0
 
         async def consume(reply: Any) -> None:
             done = 0
