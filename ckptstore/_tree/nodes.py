@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-import operator
 import struct
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 
@@ -74,9 +73,13 @@ def _parse_inline(stored: Any, depth: int) -> Any:
 
 
 def _as_run(stored: list[Any]) -> TensorRun | None:
-    if len(stored) < MIN_RUN or set(map(type, stored)) != {list} or set(map(len, stored)) != {3}:
+    try:
+        if len(stored) < MIN_RUN or set(map(list.__len__, stored)) != {3}:
+            return None
+    except TypeError:  # a child is not a list
         return None
-    tags, names, frameworks = (list(map(operator.itemgetter(i), stored)) for i in range(3))
+    fields = list(itertools.chain.from_iterable(stored))
+    tags, names, frameworks = fields[::3], fields[1::3], fields[2::3]
     is_run = (
         tags.count("tensor") == frameworks.count(frameworks[0]) == len(stored)
         and type(frameworks[0]) is str

@@ -6,6 +6,7 @@
 #include "engine/reader.h"
 #include "util/buffer.h"
 #include "util/sizes.h"
+#include "util/sorting.h"
 
 namespace ckptstore {
 namespace {
@@ -80,7 +81,7 @@ std::vector<std::shared_ptr<std::byte>> load_tensors(const TensorFiles& files,
   check_files_hold(files, tensors);
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) {
+  put_in_order(order, [&](size_t a, size_t b) {
     return shard_and_offset(tensors[a]) < shard_and_offset(tensors[b]);
   });
   const std::vector<uint64_t> places = place(tensors, order);

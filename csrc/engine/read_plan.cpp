@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "util/sizes.h"
+#include "util/sorting.h"
 
 namespace ckptstore {
 namespace {
@@ -101,6 +102,7 @@ ReadPlan::ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size, uint64_t
   size_t most_transfers = 0;
   for (const Read& read : reads) most_transfers += read.tensor->pieces.size();
   transfers.reserve(most_transfers);  // chunks point at them
+  chunks.reserve(most_transfers);
   for (const Read& read : reads) {
     if (!fits_within(read.box, read.tensor->shape)) {
       throw std::invalid_argument("the box to read lies outside '" + read.tensor->name + "'");
@@ -113,7 +115,7 @@ ReadPlan::ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size, uint64_t
     }
   }
   // By piece, and not by chunk, so that two reads of one tensor do not interleave.
-  std::stable_sort(chunks.begin(), chunks.end(), [](const auto& a, const auto& b) {
+  put_in_order(chunks, [](const auto& a, const auto& b) {
     const Piece& left = *a.transfer->piece;
     const Piece& right = *b.transfer->piece;
     return std::pair(left.shard, left.offset) < std::pair(right.shard, right.offset);

@@ -5,6 +5,7 @@
 #include "format/limits.h"
 #include "format/shard_header.h"
 #include "util/error.h"
+#include "util/sorting.h"
 
 namespace ckptstore {
 namespace {
@@ -23,7 +24,7 @@ Tensor cut_into_pieces(const Source& source, uint64_t shard_size, uint64_t chunk
       box.start[axis] += placement->start[axis];
     }
     tensor.pieces.push_back(
-        {std::move(box), 0, 0, size, std::vector<Digest>(divide_up(size, chunk_size))});
+        {std::move(box), 0, 0, size, SmallVector<Digest, 1>(divide_up(size, chunk_size))});
   }
   return tensor;
 }
@@ -34,8 +35,8 @@ void lay_out(PlannedShard& shard, ShardPlan& plan) {
   const auto alignment = [&](const PlannedPiece& at) {
     return __builtin_ctzll(plan.piece(at).size | kTensorAlignment);
   };
-  std::stable_sort(shard.pieces.begin(), shard.pieces.end(),
-                   [&](const auto& a, const auto& b) { return alignment(a) > alignment(b); });
+  put_in_order(shard.pieces,
+               [&](const auto& a, const auto& b) { return alignment(a) > alignment(b); });
 
   if (!plan.compressed) {
     std::vector<ShardEntry> entries;

@@ -1,7 +1,6 @@
 #include "engine/source.h"
 
-#include <set>
-#include <tuple>
+#include <array>
 #include <unordered_set>
 
 #include "format/limits.h"
@@ -28,32 +27,63 @@ void check_limits(const Source& source) {
   }
 }
 
-struct ByIdentity {
-  bool operator()(const Source* a, const Source* b) const {
-    const auto identity = [](const Source* source) {
-      return std::tuple_cat(std::make_tuple(address_of(source->view.data), bool(source->fetch)),
-                            std::tie(source->shape, source->view.strides, source->dtype.name));
+// For each source, the position of the first that is alike. One flat table, since a node for each
+// of many small tensors takes longer than writing them.
+template <class Hash, class Alike>
+std::vector<size_t> firsts_alike(const std::vector<Source>& sources, const Hash& hash,
+                                 const Alike& alike) {
+  constexpr size_t kFree = ~size_t{0};
+  std::vector<size_t> slots(2 * sources.size() + 1, kFree);
+  std::vector<size_t> firsts(sources.size());
+  std::vector<size_t> codes(sources.size());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    firsts[i] = i;
+    const std::optional<size_t> code = hash(sources[i]);
+    if (!code) continue;
+    codes[i] = *code;
+    const auto is_alike = [&](size_t j) {
+      return codes[j] == *code && alike(sources[j], sources[i]);
     };
-    return identity(a) < identity(b);
+    size_t slot = *code % slots.size();
+    while (slots[slot] != kFree && !is_alike(slots[slot])) slot = (slot + 1) % slots.size();
+    if (slots[slot] == kFree) slots[slot] = i;
+    firsts[i] = slots[slot];
   }
-};
+  return firsts;
+}
+
+std::optional<size_t> hash_name(const Source& source) {
+  if (source.placement) return std::nullopt;
+  return std::hash<std::string>()(source.name);
+}
+
+bool have_one_name(const Source& a, const Source& b) { return a.name == b.name; }
+
+std::optional<size_t> hash_memory(const Source& source) {
+  if (source.placement || source.size() == 0) return std::nullopt;  // empty ones share by chance
+  const std::array<uint64_t, 2> memory{address_of(source.view.data), source.size()};
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(&memory), sizeof memory});
+}
+
+bool have_one_memory(const Source& a, const Source& b) {
+  return a.view.data == b.view.data && bool(a.fetch) == bool(b.fetch) && a.shape == b.shape &&
+         a.view.strides == b.view.strides && a.dtype.name == b.dtype.name;
+}
 
 }  // namespace
 
 void prepare_sources(std::vector<Source>& sources) {
-  std::unordered_set<std::string_view> names(sources.size());
   std::unordered_set<std::string_view> dtypes;
-  std::set<const Source*, ByIdentity> stored;
-  for (Source& source : sources) {
+  for (const Source& source : sources) {
     check_limits(source);
-    if (!source.placement && !names.insert(source.name).second)
-      refuse(source, "two tensors have this name; rename one");
-    dtypes.insert(source.dtype.name);
+    if (dtypes.count(source.dtype.name) == 0) dtypes.insert(source.dtype.name);
     if (dtypes.size() > kMaxDTypes) refuse(source, "the state has over 65,536 dtypes");
-    if (source.placement || source.size() == 0) continue;  // empty ones share addresses by chance
-    if (const auto [first, is_new] = stored.insert(&source); !is_new) {
-      source.tied_to = *first - sources.data();
-    }
+  }
+  const std::vector<size_t> named = firsts_alike(sources, hash_name, have_one_name);
+  const std::vector<size_t> stored = firsts_alike(sources, hash_memory, have_one_memory);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (named[i] != i) refuse(sources[i], "two tensors have this name; rename one");
+    if (stored[i] != i) sources[i].tied_to = stored[i];
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,7 +30,7 @@ struct Source {
   // For data that the core cannot read itself, as on a GPU. The view then only identifies it.
   Fetch fetch;
   // Sources with a placement may share a name, and are never tied.
-  std::optional<Placement> placement;
+  std::shared_ptr<const Placement> placement;
   // The position of an earlier source with the same data; set by prepare_sources.
   std::optional<uint64_t> tied_to;
 

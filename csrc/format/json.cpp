@@ -1,5 +1,6 @@
 #include "format/json.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <new>
 
@@ -34,6 +35,17 @@ std::string JsonBuilder::finish() const {
       yyjson_mut_write_opts(doc(), 0, nullptr, &size, &error), std::free);
   if (!json) throw Error(ErrorKind::kLimit, std::string("cannot write JSON: ") + error.msg);
   return {json.get(), size};
+}
+
+void append_json_text(std::string& json, std::string_view text) {
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
+  if (std::all_of(text.begin(), text.end(), is_plain)) {
+    json.append(1, '"').append(text).append(1, '"');
+    return;
+  }
+  const JsonBuilder builder;
+  yyjson_mut_doc_set_root(builder.doc(), builder.text(text));
+  json += builder.finish();
 }
 
 JsonDocument parse_json(std::string_view text) {

@@ -31,6 +31,9 @@ class JsonBuilder {
   std::unique_ptr<yyjson_mut_doc, decltype(&yyjson_mut_doc_free)> doc_;
 };
 
+// Adds a quoted and escaped string.
+void append_json_text(std::string& json, std::string_view text);
+
 using JsonDocument = std::unique_ptr<yyjson_doc, decltype(&yyjson_doc_free)>;
 
 // Null if the text is not JSON.

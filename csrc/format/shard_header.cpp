@@ -9,6 +9,7 @@ namespace ckptstore {
 namespace {
 
 constexpr std::string_view kReservedKey = "__metadata__";
+constexpr size_t kUsualEntrySize = 128;
 
 // A key's own '#' is escaped in names, so these suffixes clash with no other tensor.
 std::string entry_name(const Tensor& tensor, const Box& box) {
@@ -23,25 +24,33 @@ std::string entry_name(const Tensor& tensor, const Box& box) {
   return name + "]";
 }
 
+void append_item(std::string& list, uint64_t number) {
+  if (list.back() != '[') list += ',';
+  list += std::to_string(number);
+}
+
 }  // namespace
 
 std::string encode_shard_header(const std::vector<ShardEntry>& entries) {
-  const JsonBuilder json;
+  // As text, since a document of many small tensors takes longer to build than they do to write.
+  std::string header = std::string(sizeof(uint64_t), '\0') + "{";
+  header.reserve(kUsualEntrySize * entries.size() + kBlockSize);
   uint64_t offset = 0;
   for (const auto& [tensor, piece] : entries) {
-    auto* entry = json.put(json.root(), entry_name(*tensor, piece->box), json.object());
+    if (header.back() != '{') header += ',';
+    append_json_text(header, entry_name(*tensor, piece->box));
     const std::string_view code = safetensors_code(tensor->dtype);
-    json.put(entry, "dtype", json.text(code.empty() ? "U8" : code));
-    auto* shape = json.put(entry, "shape", json.array());
-    for (const uint64_t length : piece->box.extent) json.append(shape, json.number(length));
-    if (code.empty()) json.append(shape, json.number(tensor->dtype.item_size));
-    auto* range = json.put(entry, "data_offsets", json.array());
-    json.append(range, json.number(offset));
+    header.append(R"(:{"dtype":")").append(code.empty() ? "U8" : code).append(R"(","shape":[)");
+    for (const uint64_t length : piece->box.extent) append_item(header, length);
+    if (code.empty()) append_item(header, tensor->dtype.item_size);
+    header += R"(],"data_offsets":[)";
+    append_item(header, offset);
     offset += piece->size;
-    json.append(range, json.number(offset));
+    append_item(header, offset);
+    header += "]}";
   }
+  header += '}';
 
-  std::string header = std::string(sizeof(uint64_t), '\0') + json.finish();
   header.resize(round_up(header.size(), kBlockSize), ' ');
   const uint64_t json_size = header.size() - sizeof(uint64_t);
   std::memcpy(header.data(), &json_size, sizeof json_size);

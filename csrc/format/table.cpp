@@ -8,6 +8,7 @@
 
 #include "format/limits.h"
 #include "util/error.h"
+#include "util/sorting.h"
 
 namespace ckptstore {
 namespace {
@@ -61,7 +62,7 @@ void add_ranges(const Tensor& tensor, std::vector<ByteRange>& ranges) {
 
 // Without this, a small file could make a reader fill any amount of memory.
 void check_disjoint(std::vector<ByteRange> ranges) {
-  std::sort(ranges.begin(), ranges.end());
+  put_in_order(ranges);
   for (size_t i = 1; i < ranges.size(); ++i) {
     const auto& [shard, offset, size] = ranges[i - 1];
     if (ranges[i][0] == shard && ranges[i][1] < offset + size) {
@@ -117,8 +118,7 @@ bool is_covered(const Tensor& tensor) {
 std::string encode_table(const std::vector<Tensor>& tensors, uint64_t chunk_size) {
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(),
-            [&](size_t a, size_t b) { return tensors[a].name < tensors[b].name; });
+  put_in_order(order, [&](size_t a, size_t b) { return tensors[a].name < tensors[b].name; });
   std::vector<uint64_t> row_of(tensors.size());
   for (size_t row = 0; row < order.size(); ++row) row_of[order[row]] = row;
 
@@ -255,7 +255,7 @@ Piece Table::parse_piece(Cursor& cursor, const Tensor& tensor) const {
   }
   const uint64_t chunk_count = divide_up(piece.size, chunk_size_);
   const std::string_view digests = cursor.take(chunk_count * sizeof(Digest));
-  piece.chunks.resize(chunk_count);
+  piece.chunks = SmallVector<Digest, 1>(chunk_count);
   if (chunk_count > 0) std::memcpy(piece.chunks.data(), digests.data(), digests.size());
   if (codec == kPlanesCodec) parse_encoded_chunks(cursor, piece);
   if (piece.offset < shard.header_size || piece.stored_size() > shard.size - piece.offset) {
@@ -305,7 +305,11 @@ Tensor Table::tensor(uint64_t row) const {
 Selection Table::select(const std::vector<std::string_view>& names) const {
   Selection selection;
   selection.tensors.reserve(std::min<uint64_t>(names.size(), rows_));
+  selection.rows.reserve(selection.tensors.capacity());
+  selection.positions.reserve(names.size());
   std::vector<ByteRange> ranges;
+  ranges.reserve(selection.tensors.capacity());
+  DTypeNames dtype_names(rows_, ErrorKind::kCorrupt);
   std::vector<std::optional<uint32_t>> position_of(rows_);
   uint64_t next = 0;
   for (const std::string_view name : names) {
@@ -321,6 +325,7 @@ Selection Table::select(const std::vector<std::string_view>& names) const {
     if (!position) {
       position = selection.tensors.size();
       add_ranges(selection.tensors.emplace_back(tensor(*row)), ranges);
+      dtype_names.count(selection.tensors.back());
       selection.rows.push_back(stored_row);
     }
     selection.positions.push_back(*position);

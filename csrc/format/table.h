@@ -25,7 +25,7 @@ struct Piece {
   uint64_t shard = 0;
   uint64_t offset = 0;                    // from the start of the shard file
   uint64_t size = 0;                      // of its data
-  std::vector<Digest> chunks;             // of its data
+  SmallVector<Digest, 1> chunks;          // of its data
   std::vector<StoredChunk> encoded = {};  // one for each chunk; empty if the piece lies as it is
 
   uint64_t stored_size() const {

@@ -42,6 +42,8 @@ Numbers numbers_of(py::handle sequence) {
 
 }  // namespace
 
+Shape to_shape(py::handle lengths) { return numbers_of<Shape>(lengths); }
+
 Memory to_memory(py::handle object, uint64_t item_size) {
   Memory memory;
   if (py::isinstance<py::array>(object)) {
@@ -49,9 +51,9 @@ Memory to_memory(py::handle object, uint64_t item_size) {
     if (static_cast<uint64_t>(array.itemsize()) != item_size) {
       throw py::value_error("the array's item size is not the tensor's");
     }
-    memory.shape.assign(array.shape(), array.shape() + array.ndim());
+    memory.shape = Shape(array.shape(), array.shape() + array.ndim());
     memory.view.data = static_cast<std::byte*>(const_cast<void*>(array.data()));
-    memory.view.strides.assign(array.strides(), array.strides() + array.ndim());
+    memory.view.strides = Strides(array.strides(), array.strides() + array.ndim());
     return memory;
   }
   const auto fields = object.cast<py::tuple>();

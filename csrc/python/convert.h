@@ -29,6 +29,8 @@ struct Sources {
   py::object owner;  // keeps their memory and their fetch functions alive
 };
 
+Shape to_shape(py::handle lengths);
+
 // Takes a NumPy array or a ckptstore._memory.Memory.
 Memory to_memory(py::handle object, uint64_t item_size);
 

@@ -51,10 +51,10 @@ void read_boxes(const TensorFiles& files, const py::tuple& items, size_t threads
     const auto fields = item.cast<py::tuple>();
     const Tensor& tensor = tensors.emplace_back(files.tensor(fields[0].cast<uint64_t>()));
     Read& read = reads.emplace_back(Read{&tensor, Box::whole(tensor.shape), std::nullopt});
-    if (!fields[1].is_none()) read.box.start = fields[1].cast<Shape>();
+    if (!fields[1].is_none()) read.box.start = to_shape(fields[1]);
     if (fields[2].is_none()) continue;
     if (py::isinstance<py::list>(fields[2])) {
-      read.box.extent = fields[2].cast<Shape>();
+      read.box.extent = to_shape(fields[2]);
       continue;
     }
     Memory memory = to_memory(fields[2], tensor.dtype.item_size);
@@ -66,12 +66,12 @@ void read_boxes(const TensorFiles& files, const py::tuple& items, size_t threads
   without_gil([&] { read_tensors(files, reads, workers); });
 }
 
-void add_plain_tensor(PlainFiles& files, std::string name, uint64_t item_size, Shape shape,
+void add_plain_tensor(PlainFiles& files, std::string name, uint64_t item_size, py::handle shape,
                       const std::string& path, uint64_t offset) {
   Tensor tensor;
   tensor.name = std::move(name);
   tensor.dtype.item_size = item_size;
-  tensor.shape = std::move(shape);
+  tensor.shape = to_shape(shape);
   files.add(std::move(tensor), path, offset);
 }
 

@@ -31,7 +31,8 @@ Sources to_sources(const py::tuple& items) {
     source.shape = std::move(memory.shape);
     source.view = std::move(memory.view);
     if (fields.size() > 4) {
-      source.placement = Placement{fields[4].cast<Shape>(), fields[5].cast<Shape>()};
+      source.placement =
+          std::make_shared<Placement>(Placement{to_shape(fields[4]), to_shape(fields[5])});
     }
     if (memory.fetch) source.fetch = to_fetch(memory.fetch);
   }

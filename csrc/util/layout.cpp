@@ -9,12 +9,10 @@
 #endif
 
 #include "util/sizes.h"
+#include "util/transpose.h"
 
 namespace ckptstore {
 namespace {
-
-// Rows that a transposing copy handles together, so that it uses each cache line whole.
-constexpr uint64_t kTileRows = 16;
 
 int64_t advance(int64_t origin, uint64_t steps, int64_t stride) {
   return origin + static_cast<int64_t>(steps) * stride;
@@ -35,6 +33,47 @@ void with_known_size(uint64_t size, const Body& body) {
     default:
       return body(size);
   }
+}
+
+// The two directions of a walk. `transposed` moves `rows` packed rows of `columns` items.
+struct Gather {
+  const std::byte* memory;
+  std::byte* packed;
+
+  template <class Size>
+  void operator()(int64_t strided_at, uint64_t packed_at, Size size) const {
+    std::memcpy(packed + packed_at, memory + strided_at, size);
+  }
+  void transposed(int64_t strided_at, int64_t stride, uint64_t packed_at, uint64_t rows,
+                  uint64_t columns, uint64_t item_size) const {
+    const auto row_size = static_cast<int64_t>(columns * item_size);
+    transpose({memory + strided_at, stride, packed + packed_at, row_size, columns, rows},
+              item_size);
+  }
+};
+
+struct Scatter {
+  std::byte* memory;
+  const std::byte* packed;
+
+  template <class Size>
+  void operator()(int64_t strided_at, uint64_t packed_at, Size size) const {
+    std::memcpy(memory + strided_at, packed + packed_at, size);
+  }
+  void transposed(int64_t strided_at, int64_t stride, uint64_t packed_at, uint64_t rows,
+                  uint64_t columns, uint64_t item_size) const {
+    const auto row_size = static_cast<int64_t>(columns * item_size);
+    transpose({packed + packed_at, row_size, memory + strided_at, stride, rows, columns},
+              item_size);
+  }
+};
+
+// All by value, or the compiler must assume that each copy changes them.
+template <class Copy, class Size>
+void copy_runs(const Copy copy, int64_t start, int64_t stride, uint64_t packed, uint64_t count,
+               Size size) {
+#pragma GCC unroll 4
+  for (uint64_t i = 0; i < count; ++i) copy(advance(start, i, stride), packed + i * size, size);
 }
 
 }  // namespace
@@ -78,26 +117,13 @@ void Layout::walk(size_t axis, int64_t origin, uint64_t first, uint64_t size, ui
     const uint64_t whole = within == 0 ? size / outer.packed_stride : 0;
     uint64_t done = 0;
     if (whole > 0 && axis + 1 == axes_.size()) {
-      with_known_size(inner.packed_stride, [=](auto run) {
-        for (uint64_t i = 0; i < whole; ++i) {
-          copy(advance(start, i, inner.stride), packed + i * run, run);
-        }
-      });
+      with_known_size(inner.packed_stride,
+                      [&](auto run) { copy_runs(copy, start, inner.stride, packed, whole, run); });
       done = whole * outer.packed_stride;
-    } else if (whole > 1 && axis + 2 == axes_.size() && outer.stride < inner.stride) {
-      const uint64_t rows = std::min(whole, kTileRows);
-      with_known_size(inner.packed_stride, [=](auto run) {
-        for (uint64_t left = 0; left < inner.count; left += kTileRows) {
-          const uint64_t right = std::min(left + kTileRows, inner.count);
-          for (uint64_t row = 0; row < rows; ++row) {
-            for (uint64_t column = left; column < right; ++column) {
-              copy(advance(advance(start, row, outer.stride), column, inner.stride),
-                   packed + row * outer.packed_stride + column * run, run);
-            }
-          }
-        }
-      });
-      done = rows * outer.packed_stride;
+    } else if (whole > 1 && axis + 2 == axes_.size() && can_transpose(inner.packed_stride) &&
+               outer.stride == static_cast<int64_t>(inner.packed_stride)) {
+      copy.transposed(start, inner.stride, packed, whole, inner.count, inner.packed_stride);
+      done = whole * outer.packed_stride;
     } else {
       done = std::min(size, outer.packed_stride - within);
       walk(axis + 1, start, within, done, packed, copy);
@@ -110,16 +136,12 @@ void Layout::walk(size_t axis, int64_t origin, uint64_t first, uint64_t size, ui
 
 void Layout::gather(const std::byte* memory, int64_t origin, uint64_t first, uint64_t size,
                     std::byte* packed) const {
-  walk(0, origin, first, size, 0, [=](int64_t strided_at, uint64_t packed_at, auto run) {
-    std::memcpy(packed + packed_at, memory + strided_at, run);
-  });
+  walk(0, origin, first, size, 0, Gather{memory, packed});
 }
 
 void Layout::scatter(std::byte* memory, uint64_t first, uint64_t size,
                      const std::byte* packed) const {
-  walk(0, 0, first, size, 0, [=](int64_t strided_at, uint64_t packed_at, auto run) {
-    std::memcpy(memory + strided_at, packed + packed_at, run);
-  });
+  walk(0, 0, first, size, 0, Scatter{memory, packed});
 }
 
 void copy_streaming(std::byte* to, const std::byte* from, size_t size) {

@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <vector>
 
+#include "util/small_vector.h"
+
 namespace ckptstore {
 
-using Shape = std::vector<uint64_t>;
-using Strides = std::vector<int64_t>;  // in bytes; may be zero or negative
+using Shape = SmallVector<uint64_t, 2>;
+using Strides = SmallVector<int64_t, 2>;  // in bytes; may be zero or negative
 
 Strides packed_strides(const Shape& shape, uint64_t item_size);
 

@@ -22,7 +22,8 @@ Source source_of(const char* name, std::vector<float>& values, uint64_t rank, ui
   source.dtype = {"float32", sizeof(float)};
   source.shape = {kLength / ranks};
   source.view = {reinterpret_cast<std::byte*>(values.data()), {sizeof(float)}};
-  if (ranks > 1) source.placement = {{rank * kLength / ranks}, {kLength}};
+  if (ranks > 1)
+    source.placement = std::make_shared<Placement>(Placement{{rank * kLength / ranks}, {kLength}});
   return source;
 }
 

@@ -242,3 +242,20 @@ def test_torch_s_version_can_be_saved(path):
     ckptstore.save(path, torch.__version__, metadata={"torch": torch.__version__})
     assert_same(ckptstore.load(path), torch.__version__)
     assert ckptstore.open(path).metadata == {"torch": str(torch.__version__)}
+
+
+def test_many_tensors_are_handled_as_one_would_be(path):
+    plain = [torch.arange(i, i + 6).reshape(2, 3).to(torch.bfloat16).T for i in range(10)]
+    plain += [torch.nn.Parameter(torch.ones(2)), torch.arange(9)[4:]]
+    state = {"plain": plain, "view": plain[-1].numpy(), "again": plain[0]}
+    for odd_one in torch.tensor([1j]).conj(), torch.tensor([1j]).conj().imag, torch.empty(0):
+        found = round_trip(path, {**state, "odd": [*plain, odd_one]})
+        assert all(map(torch.equal, found["odd"], [*plain, odd_one]))
+        assert found["again"] is found["plain"][0]
+        assert found["view"].ctypes.data == found["plain"][-1].data_ptr()
+
+    freed = torch.ones(8)[4:]
+    freed.untyped_storage().resize_(0)
+    for refused in freed, torch.ones(2).to_sparse(), torch.ones(2, device="meta"):
+        with pytest.raises(ckptstore.UnsupportedStateError, match="'12'"):
+            ckptstore.save(path, [*plain, refused])

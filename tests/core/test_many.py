@@ -1,0 +1,92 @@
+"""Containers of many arrays are saved and loaded by column, and must behave as any other."""
+
+import collections
+import gc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same, round_trip
+
+import ckptstore
+
+
+def arrays(count=20, dtypes=("f4", "i2", "bool")):
+    return [np.arange(i).astype(dtypes[i % len(dtypes)]) for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    "odd_one",
+    [
+        np.ones(()),
+        np.arange(3, dtype=">i4"),
+        np.zeros(2, "U3,f4"),
+        None,
+        "abc",
+        [1, 2, 3],
+        b"x" * 5000,
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_one_child_of_another_sort_comes_back_too(path, odd_one):
+    state = {"first": [odd_one, *arrays()], "last": (*arrays(), odd_one), "plain": arrays()}
+    found = round_trip(path, state)
+    if isinstance(odd_one, np.ndarray) and not odd_one.dtype.isnative:
+        native = odd_one.astype("<i4")
+        state.update(first=[native, *arrays()], last=(*arrays(), native))
+    assert_same(found, state)
+
+
+def test_keys_keep_their_order_and_types(path):
+    keys = ["z", "a/b", 3, "é", "", 'quo"te', "back\\slash", "\x1b", "%", "b"]
+    state = collections.OrderedDict(zip(keys, arrays()))
+    assert_same(round_trip(path, state), state)
+    assert list(ckptstore.load(path, select=["z", "b"])) == ["z", "b"]
+
+
+def test_ties_hold_within_and_across_containers(path):
+    shared = arrays()
+    found = round_trip(path, {"a": [*shared, shared[5]], "b": shared[::-1], "c": shared[5]})
+    assert found["a"][5] is found["a"][-1] is found["b"][-6] is found["c"]
+    assert len({id(each) for each in found["a"]}) == len(shared)
+
+
+def test_a_loaded_array_outlives_its_neighbours(path):
+    state = [np.full(1 << 18, i, np.int32) for i in range(20)]
+    kept = round_trip(path, state)[::7]
+    gc.collect()
+    assert_same(kept, state[::7])
+    assert all(each.flags.writeable and each.flags.aligned for each in kept)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(path, enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        ckptstore.restore(path, round_trip(path, arrays()))
+        with pytest.raises(ckptstore.UnsupportedStateError):
+            ckptstore.save(path, object())
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
+
+
+@given(
+    st.sampled_from(["u1", "u2", "u4", "u8", "c16"]),
+    st.sampled_from([1, 3]),
+    st.integers(1, 700),
+    st.integers(1, 700),
+    st.sampled_from([1, -1]),
+)
+def test_transposed_arrays_of_any_size_save_and_restore(
+    tmp_path_factory, dtype, batch, rows, columns, direction
+):
+    path = tmp_path_factory.getbasetemp() / "transposed"
+    memory = np.random.default_rng(0).integers(0, 251, (batch, rows, columns)).astype(dtype)
+    view = memory[:, ::direction].transpose(0, 2, 1)
+    expected = view.copy()
+    assert_same(round_trip(path, view, durable=False), expected)
+    memory[...] = 0
+    ckptstore.restore(path, view)
+    assert_same(view, expected)
