@@ -12,7 +12,7 @@ import numpy as np
 from . import _core
 from ._errors import ConversionError, Refusal, UnsupportedStateError
 from ._files.paths import StoredPath
-from ._formats.base import Format, LazyTensor
+from ._formats.base import Damaged, Format, LazyTensor
 from ._formats.blaming import blaming
 from ._formats.flattening import mapped
 from ._frameworks.base import TensorInfo
@@ -20,8 +20,9 @@ from ._memory import Block, DType, HostData, NDArray, as_array
 from ._progress import Report
 from ._reader import Reader, size_of
 from ._text import printable, type_name
-from ._tree import nodes
+from ._tree import containers, nodes
 from ._tree.encoding import Array, encode_state
+from ._tree.names import NAMES_TOO_LONG, names_fit
 
 
 def _explain(value: Any) -> Array:
@@ -45,6 +46,8 @@ class ForeignReader(Reader):
         with contextlib.ExitStack() as stack, blaming(path):
             self._contents = format.read(path, stack)
             self.notes = self._contents.notes
+            if not names_fit(self._contents.state, containers.take_apart):
+                raise Damaged(NAMES_TOO_LONG)
             try:
                 self._tree, sources = encode_state(self._contents.state, _explain)
             except UnsupportedStateError as error:

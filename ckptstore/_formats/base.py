@@ -13,6 +13,7 @@ from .._files.damage import Damaged as Damaged
 from .._files.paths import StoredPath
 from .._memory import Block, DType, NDArray, Shape, blocks_of_size, element_count, packed_bytes
 from .._text import printable
+from .limits import check_shape
 
 # How much of a tensor is held at a time where it need not be held whole.
 BLOCK_SIZE = 16 << 20
@@ -34,6 +35,9 @@ class LazyTensor:
     # What it was saved from, and that framework's options; only our own format records them.
     framework: str = "numpy"
     options: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_shape(self.shape, self.item_size)
 
     @classmethod
     def of(cls, dtype: DType, shape: Any, read: Callable[[], NDArray]) -> LazyTensor:

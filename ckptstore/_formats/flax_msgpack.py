@@ -17,6 +17,7 @@ from .._text import quoted
 from . import flax_msgpack_writing
 from .base import Contents, Damaged, Format, LazyTensor, Writer, require
 from .flax_msgpack_writing import ARRAY, CHUNKED, COMPLEX, SCALAR
+from .limits import check_shape
 
 _ORBAX_TUPLE = 4  # in the msgpack file of an early Orbax checkpoint
 _MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
@@ -139,6 +140,7 @@ class _Scanner:
         return self._tensor(name, dtype, shape, [_Span(c.extent[1], c.size) for c in chunks])
 
     def _tensor(self, name: str, dtype: DType, shape: Shape, spans: list[_Span]) -> LazyTensor:
+        check_shape(shape, dtype.itemsize)
         is_shape = all(type(length) is int and length >= 0 for length in shape)
         if not is_shape or element_count(shape) * dtype.itemsize != sum(s.size for s in spans):
             raise Damaged(f"the data of {quoted(name)} does not fit its shape", self._path)

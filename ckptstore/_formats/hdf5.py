@@ -10,12 +10,14 @@ import numpy as np
 
 from .. import _dtypes
 from .._files.paths import StoredPath
-from .._memory import Block, NDArray
+from .._memory import Block, NDArray, element_count
 from .._text import quoted
 from .base import Damaged, LazyTensor, require
+from .limits import check_expansion
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SYMBOL_TABLE_MESSAGE = 0x11
+_STRING_SIZE = 64  # about the least, in Python
 
 
 class Hdf5File:
@@ -37,6 +39,7 @@ class Hdf5File:
         file = stack.enter_context(path.open())
         self._window = stack.enter_context(file.part(*span)) if span else file
         self.notes: list[str] = []
+        self.claimed = 0  # the bytes that reading all of it would take
         # By group path, which is empty for the root.
         self.attributes: dict[str, dict[str, Any]] = {}
         self._tensors: dict[int, Any] = {}
@@ -92,11 +95,22 @@ class Hdf5File:
         is_text = self._h5py.check_string_dtype(dataset.dtype) is not None
         return dataset.shape is not None and (is_text or not dataset.dtype.hasobject)
 
+    def _check_claims(self, dataset: Any, name: str) -> None:
+        settings = dataset.id.get_create_plist()
+        filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+        keep_size = self._h5py.h5z.FILTER_SHUFFLE, self._h5py.h5z.FILTER_FLETCHER32
+        if sum(each not in keep_size for each in filters) > 1:
+            raise self._refuse(name, "is compressed by several filters in turn")
+        item_size = _STRING_SIZE if dataset.dtype.hasobject else dataset.dtype.itemsize
+        self.claimed += max(map(element_count, (dataset.shape, dataset.chunks or ()))) * item_size
+        check_expansion(self.claimed, self._window.size)
+
     def _dataset(self, dataset: Any, name: str) -> Any:
         if dataset.external or dataset.is_virtual:
             raise self._refuse(name, "keeps its data in another file")
         if dataset.size and not dataset.id.get_storage_size():
             raise Damaged(f"the data of {quoted(name)} was never written", self._file_to_blame)
+        self._check_claims(dataset, name)
         if dataset.dtype.hasobject:
             return np.asarray(dataset[()], object).tolist()
         # Keras 2 does not label its bfloat16, but has no other opaque type of this size.

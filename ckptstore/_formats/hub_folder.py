@@ -13,6 +13,8 @@ from .._text import printable, quoted
 from . import safetensors_file, torch_file
 from .base import Contents, Damaged, Format, LazyTensor, Output, Writer
 from .blaming import blaming, read_head
+from .flattening import leaves
+from .limits import check_expansion, may_carry
 
 # The metadata key under which the small files that from_pretrained needs travel.
 _FILES_KEY = "hub_files"
@@ -45,13 +47,15 @@ def recognises(path: StoredPath, head: bytes) -> bool:
     return bool(_candidates(path)) if path.is_dir() else _is_index(path, head)
 
 
-def _read_weights(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
+def _read_weights(
+    path: StoredPath, stack: contextlib.ExitStack, is_shard: bool = False
+) -> Contents:
     with blaming(path):
         head = read_head(path)
         for format in (safetensors_file.FORMAT, torch_file.FORMAT):
             if format.recognises(path, head):
                 return format.read(path, stack)
-        if _is_index(path, head):
+        if _is_index(path, head) and not is_shard:
             return _read_shards(path, stack)
         raise Damaged("it is neither a safetensors file nor a PyTorch one")
 
@@ -64,7 +68,7 @@ def _read_shards(index: StoredPath, stack: contextlib.ExitStack) -> Contents:
     for name in dict.fromkeys(files.values()):
         if not is_file_name(name) or name.endswith(".json"):
             raise Damaged(f"it names {name!r}, which is no shard in its folder")
-        shards[name] = _read_weights(index.parent / name, stack)
+        shards[name] = _read_weights(index.parent / name, stack, is_shard=True)
     contents = Contents({})
     for key, name in files.items():
         if key not in shards[name].state:
@@ -72,6 +76,11 @@ def _read_shards(index: StoredPath, stack: contextlib.ExitStack) -> Contents:
                 f"it lacks {quoted(key)}, which the index puts there", index.parent / name
             )
         contents.state[key] = shards[name].state[key]
+    # Each shard has had its own check, but many small ones could add up.
+    unpacked = {leaf for _, _, leaf in leaves(contents.state) if isinstance(leaf, LazyTensor)}
+    claimed = sum(tensor.size for tensor in unpacked if tensor.extent is None)
+    if claimed:
+        check_expansion(claimed, sum((index.parent / name).size() for name in shards))
     for name, shard in shards.items():
         contents.metadata.update(shard.metadata)
         contents.notes += shard.notes
@@ -93,7 +102,8 @@ def read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
             + "Pass the one file that you mean, or fetch the index"
         )
     contents = _read_weights(found[0], stack)
-    configs = {name: (path / name).read_bytes() for name in _CONFIGS if (path / name).is_file()}
+    files = [path / name for name in _CONFIGS if (path / name).is_file()]
+    configs = {f.name: f.read_bytes() for f in files if may_carry(f, path, contents.notes)}
     if configs:
         contents.metadata[_FILES_KEY] = configs
     return contents

@@ -20,8 +20,9 @@ from .._text import printable, quoted
 from . import hdf5, keras_layouts, keras_writing
 from .base import BLOCK_SIZE, Contents, Damaged, Format, Writer
 from .blaming import read_head
+from .limits import check_expansion, may_carry
 from .zip_archives import SIGNATURE as _ZIP_SIGNATURE
-from .zip_archives import start_of_member, zip_names
+from .zip_archives import check_parsed_member, open_archive, read_member, start_of_member, zip_names
 
 _WEIGHTS = "model.weights.h5"
 _SHARD_MAP = "model.weights.json"
@@ -66,7 +67,7 @@ def _read_directory(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
         contents = keras_layouts.contents_of([hdf5.Hdf5File(path / _WEIGHTS, stack)])
     else:
         contents = _read_shards(path / _SHARD_MAP, stack)
-    if (path / _CONFIG).is_file():
+    if (path / _CONFIG).is_file() and may_carry(path / _CONFIG, path, contents.notes):
         keras_layouts.add_config(contents, (path / _CONFIG).read_bytes())
     _note_assets(contents, [file.relative_to(path) for file in (path / "assets").files()])
     return contents
@@ -95,6 +96,8 @@ def _read_shards(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
             shards[name] = hdf5.Hdf5File(shard, stack)
         if group not in shards[name].attributes:
             raise Damaged(f"it lacks {quoted(group)}, so it is a shard of another save", shard)
+    stored = sum((path.parent / name).size() for name in shards)
+    check_expansion(sum(shard.claimed for shard in shards.values()), stored)
     return keras_layouts.contents_of(list(shards.values()))
 
 
@@ -135,10 +138,13 @@ def _open_weights(
 
 def _read_archive(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     with _archive_damage():
-        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(path.open())))
+        archive = stack.enter_context(open_archive(stack.enter_context(path.open())))
         weights = _open_weights(path, archive, stack)
         names = archive.namelist()
-        config = archive.read(_CONFIG) if _CONFIG in names else None
+        config = None
+        if _CONFIG in names:
+            check_parsed_member(archive.getinfo(_CONFIG))
+            config = read_member(archive, archive.getinfo(_CONFIG))
     contents = keras_layouts.contents_of([weights])
     if config is not None:
         keras_layouts.add_config(contents, config)

@@ -11,13 +11,15 @@ from typing import IO, Any, Callable, Mapping
 import numpy as np
 
 from .. import _dtypes
+from .._errors import ConversionError
 from .._files.paths import StoredPath
 from .._memory import NDArray
+from .._text import quoted
 from .base import Contents, Damaged, Format, LazyTensor, Output, Writer
 from .flattening import flat_tensors
 from .plain_data import to_plain
 from .unpickling import unpickle
-from .zip_archives import zip_names
+from .zip_archives import check_parsed_member, open_archive, zip_names
 
 _SUFFIX = ".npy"
 _HEADER_READERS = {
@@ -40,23 +42,26 @@ def _read_data(open_file: Open) -> NDArray:
 
 
 def _read_header(
-    open_file: Open, size: int, path: StoredPath, notes: list[str], is_member: bool
+    open_file: Open, size: int, path: StoredPath, notes: list[str], member: zipfile.ZipInfo | None
 ) -> Any:
     """A tensor, or plain data for an array of objects."""
     with open_file() as file:
-        read_header = _HEADER_READERS.get(np.lib.format.read_magic(file))
-        if read_header is None:  # version 3, for field names outside Latin-1
-            array = _read_data(open_file)
-            return LazyTensor.of(array.dtype, array.shape, array.copy)
+        version = np.lib.format.read_magic(file)
+        read_header = _HEADER_READERS.get(version, np.lib.format.read_array_header_2_0)
         shape, is_fortran, dtype = read_header(file)
         if dtype.hasobject:
+            if member:
+                check_parsed_member(member)
             state, more_notes = to_plain(unpickle(io.BufferedReader(file), str(path)), size)
             notes += more_notes
             return state
         tensor = LazyTensor.of(dtype, shape, functools.partial(_read_data, open_file))
         if size < file.tell() + tensor.size:
             raise Damaged(f"it is truncated: {tensor.size} bytes of data were expected")
-        if not is_member and not is_fortran and dtype == tensor.numpy_dtype and tensor.size:
+        if version not in _HEADER_READERS:  # 3 has field names in UTF-8, which were misread
+            array = _read_data(open_file)
+            return LazyTensor.of(array.dtype, array.shape, array.copy)
+        if not member and not is_fortran and dtype == tensor.numpy_dtype and tensor.size:
             tensor.extent = path, file.tell()
     return tensor
 
@@ -69,7 +74,7 @@ def read_members(
         name = member.filename
         if name.endswith(_SUFFIX) and not name.startswith("__MACOSX/"):
             opener = functools.partial(open_member, name)
-            found = _read_header(opener, member.file_size, path, contents.notes, is_member=True)
+            found = _read_header(opener, member.file_size, path, contents.notes, member)
             contents.state[name[: -len(_SUFFIX)]] = found
         elif not member.is_dir():
             contents.notes.append(f"{name} is no array, and was left out")
@@ -79,10 +84,10 @@ def read_members(
 def read(path: StoredPath, stack: contextlib.ExitStack) -> Contents:
     file = stack.enter_context(path.open())
     if file.read(2) == b"PK":
-        archive = stack.enter_context(zipfile.ZipFile(file))
+        archive = stack.enter_context(open_archive(file))
         return read_members(path, archive.open, archive)
     notes: list[str] = []
-    state = _read_header(lambda: file.part(0, file.size), file.size, path, notes, is_member=False)
+    state = _read_header(lambda: file.part(0, file.size), file.size, path, notes, None)
     return Contents(state, notes=notes)
 
 
@@ -105,8 +110,12 @@ def write_archive(file: IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
 
 def write(contents: Contents, output: Output) -> None:
     output.omit_metadata(contents)
+    tensors = flat_tensors(contents.state, ".", output)
+    for name in tensors:  # which become file names when the archive is unzipped
+        if not name.isprintable() or name.startswith("/") or ".." in name.split("/")[:-1]:
+            raise ConversionError(f"{quoted(name)} cannot be a name in a zip archive. Rename it")
     with output.path.create() as file:
-        write_archive(file, flat_tensors(contents.state, ".", output))
+        write_archive(file, tensors)
 
 
 FORMAT = Format("NumPy", recognises, read, Writer("npz", (".npz",), write))

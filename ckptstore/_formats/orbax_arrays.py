@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import threading
 from typing import Any, Callable, Iterator
 
 from .._files.paths import StoredPath
-from .._memory import Block, NDArray
+from .._memory import Block, NDArray, element_count
 from .._text import quoted
 from .base import Damaged, LazyTensor, require
+from .limits import check_expansion
 
 MANIFEST = "manifest.ocdbt"
 ARRAY_DETAILS = "array_metadatas/process_0"
@@ -85,6 +87,11 @@ class Arrays:
         stack.callback(self._decoded.clear)
         self._random_keys = _random_keys(directory)
         self.notes: list[str] = []
+        self._claimed = 0
+
+    @functools.cached_property
+    def _stored_size(self) -> int:
+        return sum(file.size() for file in self._directory.files())
 
     @contextlib.contextmanager
     def _as_damage(self, name: str) -> Iterator[None]:
@@ -139,6 +146,8 @@ class Arrays:
             return read(block) if chunks == block else self._decoded.part(name, block, chunks, read)
 
         tensor = LazyTensor.of(store.dtype.numpy_dtype, store.shape, read)
+        self._claimed += max(tensor.size, element_count(chunk_shape) * tensor.item_size)
+        check_expansion(self._claimed, self._stored_size)
         tensor.read_block = read_block
         if name in self._random_keys:
             tensor.options = {"prng": self._random_keys[name]}

@@ -14,6 +14,7 @@ from .._text import printable, quoted
 from . import flax_msgpack, orbax_writing
 from .base import Contents, Damaged, Format, Writer, refuse_url
 from .blaming import read_head
+from .limits import may_carry
 from .orbax_arrays import MANIFEST, Arrays
 from .orbax_writing import EMPTY, SEQUENCE_KEY, STEP_FILE, TREE_FILE
 
@@ -105,9 +106,9 @@ def _read_items(step: StoredPath, stack: contextlib.ExitStack) -> Contents:
             contents.metadata.update(tree.metadata)
             contents.notes += [f"in the item {quoted(name)}, {note}" for note in tree.notes]
         elif json_files:
-            (contents.metadata if name == "metrics" else contents.state)[name] = _json_of(
-                json_files[0]
-            )
+            if may_carry(json_files[0], step, contents.notes):
+                place = contents.metadata if name == "metrics" else contents.state
+                place[name] = _json_of(json_files[0])
         elif isinstance(handlers, dict) and re.search("PyTree|Standard", str(handlers.get(name))):
             raise Damaged(f"its {TREE_FILE} file is missing", item)
         else:

@@ -17,6 +17,8 @@ from . import file_sets, numpy_file
 from .base import Contents, Damaged, Format, Output, Writer
 from .blaming import blaming, read_head
 from .flattening import flat_tensors
+from .limits import may_carry
+from .zip_archives import open_archive
 
 MODEL = "model"
 FIELDS = "session_info.json"
@@ -38,7 +40,8 @@ def current_files(directory: StoredPath) -> dict[str, StoredPath]:
 
 def file_of(key: str) -> str | None:
     """None if the key cannot be a file name."""
-    return None if "/" in key or "\0" in key or key.startswith(".") else f"{MODEL}/{key}.npz"
+    is_name = key.isprintable() and "/" not in key and not key.startswith(".")
+    return f"{MODEL}/{key}.npz" if is_name else None
 
 
 def _parse_fields(text: bytes) -> dict[str, Any]:
@@ -83,7 +86,7 @@ def _variables(files: dict[str, StoredPath]) -> Iterator[tuple[StoredPath, Conte
     for path in (path for name, path in files.items() if name.endswith(".npz")):
         with blaming(path):
             read_head(path)
-            with zipfile.ZipFile(path.open()) as archive:
+            with open_archive(path.open()) as archive:
                 found = numpy_file.read_members(
                     path, functools.partial(_open_member, path), archive
                 )
@@ -103,9 +106,9 @@ def read(directory: StoredPath, stack: contextlib.ExitStack) -> Contents:
         contents.notes += found.notes
     if not variables:
         raise Damaged(f"there are no variables (*.npz) in its directory {MODEL}")
-    if FIELDS in files:
+    if FIELDS in files and may_carry(files[FIELDS], directory, contents.notes):
         contents.state["session_state"] = read_fields(files[FIELDS])
-    if LOADER in files:
+    if LOADER in files and may_carry(files[LOADER], directory, contents.notes):
         contents.state["dataloader"] = files[LOADER].read_bytes()
     contents.weights = {k: v for k, v in variables.items() if not k.startswith("optim.")}
     return contents

@@ -14,7 +14,8 @@ from .._memory import Block, NDArray, Shape, block_shape, element_count
 from .._text import quoted
 from .base import Contents, Damaged, Format, LazyTensor
 from .blaming import blaming, read_head
-from .flattening import Keys, mapped, nested
+from .flattening import Keys, leaves, mapped, nested
+from .limits import check_expansion, check_shape
 from .torch_file import read_archive
 from .torch_tensors import VALUE_BUILDERS, dtype_name
 from .unpickling import unpickle
@@ -83,13 +84,17 @@ def _cuts(shape: Shape, boxes: list[tuple[Block, _Stored]]) -> list[list[int]]:
 def _tensor(name: str, fields: dict[str, Any], places: dict[Any, _Stored]) -> LazyTensor:
     properties = fields["properties"].state
     dtype = dtype_name(properties["dtype"] if isinstance(properties, dict) else properties[0])
+    shape = tuple(map(int, fields["size"]))
+    check_shape(shape, _dtypes.item_size_of(dtype))
     boxes = []
     for chunk in fields["chunks"]:
         start, extent = chunk.state["offsets"], chunk.state["sizes"]
         if all(extent):
             box = tuple(slice(low, low + length) for low, length in zip(start, extent))
+            within = (0 <= axis.start < axis.stop <= length for axis, length in zip(box, shape))
+            if len(box) != len(shape) or not all(within):
+                raise Damaged(f"a part of {quoted(name)} lies outside it")
             boxes.append((box, places[name, start]))
-    shape = tuple(map(int, fields["size"]))
     if sum(element_count(block_shape(box)) for box, _ in boxes) != element_count(shape):
         raise Damaged(f"the parts of {quoted(name)} do not cover it")
     tensor = LazyTensor(dtype, _dtypes.item_size_of(dtype), shape, lambda: _assemble(tensor, boxes))
@@ -122,11 +127,18 @@ def read(directory: StoredPath, stack: contextlib.ExitStack) -> Contents:
         }
         paths = metadata.get("planner_data") or {}
         items = []
+        claimed, stored = 0, sum(file.size() for file in {place.file for place in places.values()})
         for name, entry in metadata["state_dict_metadata"].items():
             if type(entry).name.endswith(".TensorStorageMetadata"):
                 leaf: Any = _tensor(name, entry.state, places)
+                claimed += leaf.size
+                check_expansion(claimed, stored)
             else:
                 with places[name, None].opened() as contents:
+                    found = (each for _, _, each in leaves(contents.state))
+                    claimed += sum(each.size for each in found if isinstance(each, LazyTensor))
+                    claimed += places[name, None].length  # many entries could share one place
+                    check_expansion(claimed, stored)
                     leaf = mapped(contents.state, _in_memory)
                     notes += contents.notes
             items.append((paths.get(name, (name,)), leaf))

@@ -14,10 +14,11 @@ from .._files.streams import FileRange
 from .._memory import NDArray
 from . import torch_writing
 from .base import BLOCK_SIZE, Contents, Damaged, Format, Writer
+from .limits import check_expansion
 from .plain_data import to_plain
 from .torch_tensors import Tensors
 from .unpickling import unpickle
-from .zip_archives import start_of_member, zip_names
+from .zip_archives import check_parsed_member, open_archive, read_member, start_of_member, zip_names
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _COUNT_SIZE = 8
@@ -40,7 +41,7 @@ class _Archive:
 
     def __init__(self, data: FileRange) -> None:
         self._data = data
-        self._zip = zipfile.ZipFile(data)
+        self._zip = open_archive(data)
         self._root = _root_of(self._zip.namelist())
         self._checked: set[str] = set()
 
@@ -56,7 +57,7 @@ class _Archive:
             raise Damaged(f"its entry {name} is missing")
         size = entry.file_size if size is None else size
         if entry.compress_type != zipfile.ZIP_STORED:
-            return np.frombuffer(self._zip.read(entry), np.uint8, size, first)
+            return np.frombuffer(read_member(self._zip, entry), np.uint8, size, first)
         start = start_of_member(self._data, entry)
         wanted = self._data.read_at(start + first, size)
         if entry.CRC and name not in self._checked:  # torch can be told to write 0 for it
@@ -83,6 +84,8 @@ class _Archive:
 def read_archive(data: FileRange, source: str) -> Contents:
     archive = _Archive(data)
     tensors = Tensors(lambda key, first, size: archive.read(f"data/{key}", first, size))
+    for parsed in filter(None, map(archive.entry, ("byteorder", "data.pkl"))):
+        check_parsed_member(parsed)
     if archive.entry("byteorder"):
         tensors.is_big_endian = archive.read("byteorder").tobytes() == b"big"
     pickled = archive.read("data.pkl").tobytes()
@@ -92,6 +95,7 @@ def read_archive(data: FileRange, source: str) -> Contents:
         if entry is None or entry.file_size < size:
             raise Damaged(f"its entry data/{key} is missing or too short")
     state, notes = to_plain(unpickled, len(pickled))
+    check_expansion(tensors.total_size(), data.size)
     return Contents(state, notes=notes)
 
 
@@ -111,6 +115,7 @@ def _read_legacy(data: FileRange, source: str) -> Contents:
     if end > data.size or set(keys) != set(tensors.sizes):
         raise Damaged(f"it is truncated: it has {data.size} bytes, and its tensors need {end}")
     state, notes = to_plain(unpickled, pickle_size)
+    check_expansion(tensors.total_size(), data.size)
     return Contents(state, notes=notes)
 
 

@@ -76,6 +76,10 @@ class Tensors:
             "torch._tensor._rebuild_from_type_v2": lambda make, kind, args, state: make(*args),
         }
 
+    def total_size(self) -> int:
+        """Views can overlap, or repeat an element, and each is read as a tensor of its own."""
+        return sum(view.value.size for view in self._views.values())
+
     def persistent_load(self, identifier: Any) -> Any:
         if identifier[0] == "module":  # a class with its source, in the legacy format
             return identifier[1]

@@ -1,16 +1,16 @@
 """The format as docs/format.md gives it, and false claims under valid checksums."""
 
-import json
 
 import numpy as np
 import pytest
 import reference_reader
 import xxhash
 import zstandard
+from crafting import Table, numbers, reseal
 from golden_states import GOLDEN
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, contents_of, index_of
+from support import assert_same, contents_of
 
 import ckptstore
 
@@ -37,23 +37,6 @@ def test_a_stranger_s_reader_agrees_on_each_golden_checkpoint(name):
     with ckptstore.open(GOLDEN / name) as opened:
         expected = {tensor: opened[tensor].tobytes() for tensor in opened}
     assert {tensor: data.tobytes() for tensor, (_, data) in tensors.items()} == expected
-
-
-def reseal(path, edit=lambda manifest: None, **sections):
-    """Rewrites a checkpoint, with checksums that match."""
-    manifest = reference_reader.read_manifest(path)
-    sections = {**reference_reader.read_sections(path), **sections}
-    index_of(path).write_bytes(b"".join(sections.values()))
-    manifest["index"]["size"] = sum(map(len, sections.values()))
-    manifest["index"]["sections"] = [
-        {"name": name, "size": len(data), "xxh3": xxhash.xxh3_128_hexdigest(data)}
-        for name, data in sections.items()
-    ]
-    del manifest["manifest_xxh3"]
-    edit(manifest)
-    body = json.dumps(manifest, separators=(",", ":"))[:-1].encode()
-    seal = f',"manifest_xxh3":"{xxhash.xxh3_128_hexdigest(body)}"}}'
-    (path / "manifest.json").write_bytes(body + seal.encode())
 
 
 @pytest.fixture
@@ -95,18 +78,10 @@ def test_a_manifest_cannot_name_other_files(saved, name):
         ckptstore.load(saved)
 
 
-def number(value):
-    return bytes([value]) if value < 128 else bytes([value % 128 + 128]) + number(value >> 7)
-
-
 def table_of(shape, pieces, dtype=b"int64", item_size=8, chunk_size=1 << 18):
     """One tensor, "w". Each piece is a start, an extent and an offset."""
-    head = number(chunk_size) + b"\x01" + number(len(dtype)) + dtype + number(item_size)
-    record = b"\x01w\x00\x00" + b"".join(map(number, [len(shape), *shape, len(pieces)]))
-    for start, extent, offset in pieces:
-        record += b"".join(map(number, [*start, *extent, 0, offset, 0]))
-        record += bytes(16 * -(-int(np.prod(extent)) * item_size // chunk_size))
-    return head + b"\x01" + bytes(4) + record
+    table = Table(dtype, item_size, chunk_size)
+    return bytes(table.add("w", shape, [table.piece(*piece) for piece in pieces]))
 
 
 WHOLE = [([0], [4], 4096)]
@@ -148,7 +123,7 @@ def store_chunk(path, stored, data):
     (shard,) = path.glob("*.zplanes")
     shard.write_bytes(stored)
     table = table_of([512], [([0], [512], 0)])[:-17] + b"\x01" + xxhash.xxh3_128_digest(data)
-    table += number(len(stored)) + xxhash.xxh3_128_digest(stored)
+    table += numbers(len(stored)) + xxhash.xxh3_128_digest(stored)
     reseal(path, lambda manifest: manifest["shards"][0].update(size=len(stored)), table=table)
 
 

@@ -1,0 +1,52 @@
+"""What a foreign file may claim, as docs/untrusted-files.md states it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Sequence
+
+from .._files.damage import Damaged
+from .._files.paths import StoredPath
+from .._text import quoted, size_text
+
+_MAX_RANK = 32
+_MAX_TENSOR_SIZE = 1 << 56
+_MAX_EXPANSION = 1100  # just past the most that deflate can do
+_ALWAYS_ALLOWED = 1 << 30
+_HUB_CACHE_DIRECTORY = "blobs"
+
+
+def check_shape(shape: Sequence[Any], item_size: int) -> None:
+    if len(shape) > _MAX_RANK:
+        raise Damaged(f"a tensor in it has over {_MAX_RANK} dimensions")
+    size = item_size or 1
+    for length in shape:
+        size *= length or 1
+        if not 0 < size <= _MAX_TENSOR_SIZE:
+            raise Damaged("a tensor in it claims an impossible size")
+
+
+def check_expansion(
+    claimed: int, stored: int, ratio: int = _MAX_EXPANSION, allowed: int = _ALWAYS_ALLOWED
+) -> None:
+    if claimed > allowed + ratio * stored:
+        raise Damaged(
+            f"{size_text(stored)} in it would unpack to {size_text(min(claimed, 1 << 64))}, "
+            f"over {ratio:,} times as much",
+            way_out="If you trust it, load it with its own library, and save that with ckptstore",
+        )
+
+
+def may_carry(file: StoredPath, directory: StoredPath, notes: list[str]) -> bool:
+    """Whether a file that is copied as it is belongs to the checkpoint. If not, adds a note.
+
+    Any text would pass for a configuration, so a link could put a private file in convert's output.
+    """
+    if not file.is_local:
+        return True
+    target, root = (os.path.realpath(str(each)) for each in (file, directory))
+    is_cached = os.path.basename(os.path.dirname(target)) == _HUB_CACHE_DIRECTORY
+    if is_cached or os.path.commonpath([target, root]) == root:
+        return True
+    notes.append(f"{quoted(file.relative_to(directory))} is left out: it is a link to elsewhere")
+    return False
