@@ -4,6 +4,8 @@ project(ckptstore LANGUAGES C CXX)
 option(CKPTSTORE_PYTHON "Build the Python module" ON)
 option(CKPTSTORE_TESTS "Build the C++ tests" OFF)
 option(CKPTSTORE_WERROR "Treat warnings as errors" OFF)
+set(CKPTSTORE_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+set(CKPTSTORE_LIBFUZZER "" CACHE FILEPATH "libFuzzer without its main, to build the fuzzers with gcc")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,6 +18,14 @@ if(CKPTSTORE_PYTHON)
   find_package(Python 3.8 REQUIRED COMPONENTS Interpreter Development.Module)
 endif()
 find_package(Threads REQUIRED)
+
+if(CKPTSTORE_SANITIZE)
+  # The C libraries are not ours to check, and take minutes to compile with every sanitizer.
+  add_compile_options(-O1 -g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS
+                      "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${CKPTSTORE_SANITIZE}>"
+                      -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${CKPTSTORE_SANITIZE})
+endif()
 include(cmake/dependencies.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
@@ -43,4 +53,8 @@ if(CKPTSTORE_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(core_tests ${test_sources})
   target_link_libraries(core_tests PRIVATE ckptstore_core)
+endif()
+
+if(CKPTSTORE_LIBFUZZER)
+  add_subdirectory(tests/fuzz)
 endif()
