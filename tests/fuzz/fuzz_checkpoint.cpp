@@ -151,16 +151,25 @@ bool try_as_checkpoint(const Input& input) {
   bool is_sound = false;
   is_accepted([&] { is_sound = verify(*checkpoint, kOneWorker).empty(); });
 
+  std::vector<std::string> names;
   // Row by row, as one tensor can be read without the checks of the whole table.
   for (uint64_t row = 0; row < std::min<uint64_t>(checkpoint->rows(), 8); ++row) {
     const bool was_read = is_accepted([&] {
       const Tensor tensor = checkpoint->tensor(row);
+      names.push_back(tensor.name);
       require(checkpoint->find(tensor.name) == row || !is_sound, "a sound tensor is found");
       const auto loaded = load_tensors(*checkpoint, {tensor}, kOneWorker);
       if (tensor.size() > 0) compare_inner_box(*checkpoint, tensor, loaded[0].get());
     });
     require(was_read || !is_sound, "what verifies can be read");
   }
+  std::rotate(names.begin(), names.begin() + names.size() / 2, names.end());
+  const bool were_selected = is_accepted([&] {
+    const Selection selection = checkpoint->select({names.begin(), names.end()});
+    require(selection.positions.size() == names.size(), "each name is selected");
+    load_tensors(*checkpoint, selection.tensors, kOneWorker);
+  });
+  require(were_selected || !is_sound, "what verifies can be selected");
   return is_sound;
 }
 
