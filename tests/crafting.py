@@ -51,7 +51,7 @@ class Table:
     def __init__(self, dtype=b"uint8", item_size=1, chunk_size=1 << 18):
         self._head = numbers(chunk_size, 1) + text(dtype) + numbers(item_size)
         self._item_size, self._chunk_size = item_size, chunk_size
-        self._records = []
+        self._records, self.names = [], []
 
     def piece(self, start, extent, offset=4096, shard=0):
         """With checksums of zero."""
@@ -66,10 +66,12 @@ class Table:
 
     def add(self, name, shape, pieces):
         head = text(name.encode()) + numbers(0, 0, len(shape), *shape, len(pieces))
+        self.names.append(name)
         self._records.append(head + b"".join(pieces))
         return self
 
     def tie(self, name, row):
+        self.names.append(name)
         self._records.append(text(name.encode()) + numbers(row + 1))
         return self
 

@@ -1,6 +1,5 @@
 """The format as docs/format.md gives it, and false claims under valid checksums."""
 
-
 import numpy as np
 import pytest
 import reference_reader

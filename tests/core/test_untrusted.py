@@ -24,6 +24,10 @@ def saved(path):
     return path
 
 
+def tree_of_all(table):
+    return tree_of([["tensor", name, "numpy"] for name in table.names])
+
+
 def tree_of(nodes, key="all"):
     return json.dumps(["dict", [key], [["list", None, nodes]]]).encode()
 
@@ -103,7 +107,8 @@ def single(shape, start, extent, offset=4096, **options):
     ids=["overlap", "offset wraps", "start wraps", "in header", "size wraps", "rank", "chunk"],
 )
 def test_overlapping_and_overflowing_ranges_are_refused(saved, make_table, cause):
-    reseal(saved, table=bytes(make_table()))
+    table = make_table()
+    reseal(saved, table=bytes(table), tree=tree_of_all(table))
     assert_refused(saved, cause, EVERY_USE)
 
 
@@ -198,8 +203,8 @@ def test_rows_cannot_multiply_a_long_dtype(saved):
     table = Table(b"x" * 65_536)
     for number in range(30_000):
         table.add(f"{number:05}", [0], [])
-    reseal(saved, table=bytes(table), tree=tree_of([["tensor", "00000", "numpy"]]))
-    assert_refused(saved, "names of its dtypes", ["load", "verify"])
+    reseal(saved, table=bytes(table), tree=tree_of_all(table))
+    assert_refused(saved, "names of its dtypes", ["verify", "inspect"])
 
 
 def test_values_cannot_multiply_a_long_key(saved):
@@ -329,7 +334,7 @@ def test_no_error_warning_or_log_holds_escapes(hostile, recwarn, caplog):
         texts.append(str(raised.value))
     ckptstore.restore(first, other, strict=False)
     ckptstore.Store(hostile).load()
-    ckptstore.convert(first, hostile.parent / "converted.npz")
+    ckptstore.convert(first, hostile.parent / "converted.safetensors")
     assert len(recwarn) >= 3
     texts += [str(warning.message) for warning in recwarn]
     assert all(is_text(text) and SHOWN in text for text in texts), texts
