@@ -14,6 +14,7 @@ from .. import _dtypes
 from .._files.paths import StoredPath
 from .._memory import Block, DType, NDArray, Shape, block_shape, element_count
 from .._text import quoted
+from .._time_units import check_time_units
 from . import flax_msgpack_writing
 from .base import Contents, Damaged, Format, LazyTensor, Writer, require
 from .flax_msgpack_writing import ARRAY, CHUNKED, COMPLEX, SCALAR
@@ -172,6 +173,7 @@ class _Scanner:
 def _dtype_named(name: str) -> DType:
     if _dtypes.is_named(name):
         return _dtypes.to_numpy(name, _dtypes.item_size_of(name))
+    check_time_units(name)
     dtype = np.dtype(name)
     if dtype.hasobject or dtype.subdtype is not None:
         raise ValueError(f"an array has the dtype {name!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import io
@@ -15,6 +16,7 @@ from .._errors import ConversionError
 from .._files.paths import StoredPath
 from .._memory import NDArray
 from .._text import quoted
+from .._time_units import check_time_units
 from .base import Contents, Damaged, Format, LazyTensor, Output, Writer
 from .flattening import flat_tensors
 from .plain_data import to_plain
@@ -22,6 +24,7 @@ from .unpickling import unpickle
 from .zip_archives import check_parsed_member, open_archive, zip_names
 
 _SUFFIX = ".npy"
+_MAX_HEADER_SIZE = 1 << 20
 _HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
     (2, 0): np.lib.format.read_array_header_2_0,
@@ -41,14 +44,24 @@ def _read_data(open_file: Open) -> NDArray:
     return array
 
 
+def _checked_header(file: IO[bytes], version: tuple[int, int]) -> IO[bytes]:
+    """The header with its length, once it is safe for NumPy to parse."""
+    length = file.read(2 if version == (1, 0) else 4)
+    text = file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_SIZE))
+    if b"/" in text or b"\\" in text:  # otherwise it may be Python 2's, which only NumPy can read
+        check_time_units(ast.literal_eval(text.decode("latin-1")))
+    return io.BytesIO(length + text)
+
+
 def _read_header(
     open_file: Open, size: int, path: StoredPath, notes: list[str], member: zipfile.ZipInfo | None
 ) -> Any:
     """A tensor, or plain data for an array of objects."""
     with open_file() as file:
         version = np.lib.format.read_magic(file)
+        header = _checked_header(file, version)
         read_header = _HEADER_READERS.get(version, np.lib.format.read_array_header_2_0)
-        shape, is_fortran, dtype = read_header(file)
+        shape, is_fortran, dtype = read_header(header)
         if dtype.hasobject:
             if member:
                 check_parsed_member(member)

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._memory import DType
+from .._time_units import check_time_units
 from .._tree import values
 from .._tree.encoding import MAX_DEPTH
 from .base import LazyTensor
@@ -30,12 +31,14 @@ def _dtype(stored: Any) -> DType:
         }
         return np.dtype(layout)
     if state[2] is not None:
+        check_time_units(state[2][1])
         return np.dtype((_dtype(state[2][0]), state[2][1]))
     if isinstance(code, type):  # a scalar type of ml_dtypes
         return _dtypes.to_numpy(code.name.rpartition(".")[2], state[5])  # type: ignore[attr-defined]
     if code[0] in "Mm":
         unit, count = state[8][1][:2]
         code = f"{code}[{count}{unit if isinstance(unit, str) else unit.decode()}]"
+    check_time_units(code)
     return np.dtype(code).newbyteorder(state[1])
 
 

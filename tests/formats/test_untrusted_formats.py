@@ -61,6 +61,12 @@ def view(count, offset, shape, strides):
     return call("torch._utils _rebuild_tensor_v2", arguments)
 
 
+def scalar(unit, count):
+    state = b"(I4\nV<\nNNNI-1\nI-1\nI0\n(N(V%s\nI%d\nI1\nI1\ntttb" % (unit, count)
+    dtype = call("numpy dtype", b"VM8\n") + state
+    return call("numpy.core.multiarray scalar", dtype + b"V12345678\n")
+
+
 DOUBLED = b")" + b"2\x86" * 200  # each tuple holds the one before it twice
 LONG_TEXT = b"V" + b"x" * 100_000 + b"\np0\n0"
 LONG_LIST = b"(" + b"".join(b"I%d\n" % n for n in range(20_000)) + b"lp0\n0"
@@ -78,6 +84,8 @@ PICKLES = {
     "repeated copy": (LONG_LIST + b"(" + call("builtins set", b"g0\n") * 9000 + b"l", ENDLESS),
     "range as arguments": (b"cany\nClass\n" + RANGE + b"R", "cannot be used"),
     "range as a storage": (RANGE + b"Q", "cannot be used"),
+    "time divided by zero": (scalar(b"D/0", 1), "unit of time"),
+    "time in units of zero": (scalar(b"D", 0), "unit of time"),
     "attribute": (b"cbuiltins\nset\n(V__call__\nNdb", "sets the state"),
     "extension": (b"\x82\x01", "instruction"),
     "one byte repeated": (view(1, 0, [2**40], [0]), BOMB),
@@ -141,8 +149,9 @@ def test_a_false_safetensors_header_is_refused(path, header, data, cause):
         (npy((2**40,), version=3), "truncated"),
         (npy((-1, 2**40)), "impossible"),
         (npy((0, 2**70)), "impossible"),
+        (npy((1,), bytes(8), "<M8[D/0]"), "unit of time"),
     ],
-    ids=["terabyte", "version 3", "negative", "length"],
+    ids=["terabyte", "version 3", "negative", "length", "time"],
 )
 def test_a_false_numpy_header_is_refused(path, data, cause):
     path.write_bytes(data)
@@ -206,6 +215,12 @@ def test_deep_nesting_is_refused(tmp_path):
     (tmp_path / "deep.msgpack").write_bytes(b"\x81\xa1a" * 200_000 + b"\x00")
     for name in ("deep.h5", "deep.msgpack"):
         assert_refused(tmp_path / name, "recursion", ["load"])
+
+
+def test_a_unit_of_time_in_msgpack_cannot_divide_by_zero(path):
+    array = b"\x93\x90\xa7M8[D/0]\xc4\x08" + bytes(8)
+    path.write_bytes(b"\x81\xa1a\xc7" + bytes([len(array), 1]) + array)
+    assert_refused(path, "unit of time", ["load"])
 
 
 def test_an_orbax_shape_that_was_never_written_is_refused(path):
