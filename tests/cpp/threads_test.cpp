@@ -157,7 +157,8 @@ TEST(ranks_on_threads_commit_one_checkpoint) {
   GroupSave follower(posix_storage(), scratch.path, {1, 2, 600}, in_small_shards(),
                      leader.attempt());
   auto other = std::async(std::launch::async, [&] { return follower.run(rest, {}, kFour); });
-  CHECK(leader.run(first, {}, kFour).attempt == other.get().attempt);
+  const Manifest committed = leader.run(first, {}, kFour);
+  CHECK(other.get().attempt == committed.attempt);
   CHECK(state.is_in(Checkpoint(posix_storage(), scratch.path)));
 }
 
