@@ -11,6 +11,7 @@ PathLike = Union[str, bytes, "os.PathLike[Any]"]
 
 _MAX_THREADS = 256
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+::)*[A-Za-z][A-Za-z0-9+._-]+://")
+_COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|abfss?|az|sftp|hdfs|memory|https?):/")
 
 
 def is_url(path: PathLike) -> bool:
@@ -27,6 +28,11 @@ def local_path(path: PathLike) -> str:
     elif is_url(text):
         scheme = text.partition("://")[0]  # the rest may hold a password
         raise ValueError(f"{scheme}://... is a URL, and this takes a path on a mounted file system")
+    elif _COLLAPSED_URL.match(text):
+        raise ValueError(
+            f"{text.partition(':')[0]}:/... is a URL that has lost a slash, as in a pathlib.Path. "
+            "Pass it as a string; or, if it is a directory, start it with ./"
+        )
     return os.path.expanduser(text)
 
 

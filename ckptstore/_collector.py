@@ -4,16 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 from typing import Iterator
+
+_is_paused = False
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """It would walk the whole heap again and again, which can double the time of such work."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
     try:
+        _is_paused = True
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        _resume()
+
+
+# Restoring a data loader forks its workers.
+os.register_at_fork(after_in_child=_resume)

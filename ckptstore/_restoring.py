@@ -201,6 +201,7 @@ def restore(
         ranks.consult(_WHAT, open_here, _check_same_checkpoint)
         (reader,) = readers
         match = ranks.together(_WHAT, match_here)
+        stack.callback(vars(match).clear)  # it is in a cycle, and holds both targets' arrays
         _warn_of_what_is_left(match, reader.path)
         return RestoreResult(
             _apply(reader, match, atomic, progress, ranks),

@@ -105,7 +105,7 @@ class Saver:
         """`options` is called once earlier saves have ended, since it may depend on them."""
         called = time.perf_counter()
         writer = self._next_writer(state, options, group)
-        return writer.write(lambda: time.perf_counter() - called, progress)
+        return writer.write(lambda: time.perf_counter() - called, progress, group)
 
     def _next_writer(self, state: Any, options: Callable[[], SaveOptions], group: Group) -> Writer:
         def when_idle() -> SaveOptions:

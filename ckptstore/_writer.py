@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import time
@@ -10,6 +11,7 @@ from typing import Any, Callable, Mapping
 
 from . import _collector, _core, _frameworks
 from ._arguments import thread_count, whole_number
+from ._errors import RankError
 from ._group_commit import GroupCommit
 from ._groups.group import ALONE, Group
 from ._layers import recording
@@ -126,11 +128,17 @@ class Writer:
             where.storage, where.key, self._sources, self._alone, self._threads, report
         )
 
-    def write(self, stall: Callable[[], float], progress: ProgressSetting) -> SaveResult:
+    def write(
+        self, stall: Callable[[], float], progress: ProgressSetting, group: Group = ALONE
+    ) -> SaveResult:
+        """`group` is for a call on the calling thread, whose ranks then return together."""
         options = self.options
         started = time.perf_counter()
         with Progress("Saving", progress) as shown:
             manifest = self._commit(shown.whole())
+        # Rank 0 may move the checkpoint next. A rank that dies now does not undo the commit.
+        with contextlib.suppress(RankError):
+            group.together("finish a save", lambda: None)
         seconds = time.perf_counter() - started
         reused = manifest["reused_bytes"]
         size = manifest["stored_bytes"] - reused

@@ -58,4 +58,9 @@ def swap_by_copying(directory: StoredPath, moves: list[Move], old: list[StoredPa
                 backups.put_back(directory, last=[entry.name for entry in reversed(old)])
                 backups.release(directory)
         raise
+    if directory.is_local:  # such as a download of an interrupted conversion
+        for entry in (directory, *directory.walk()):
+            if entry.is_dir():
+                entry.sync()
     backups.release(directory)
+    directory.sync()

@@ -35,6 +35,8 @@ class ShardedArrays(Framework):
         into = self._inner.destination(array.array)
         if isinstance(into, Pieces):
             raise Refusal("Sharded takes a plain, local array. Pass this one without it")
+        if into and not all(array.array.shape):
+            return Pieces([], id(array))  # empty arrays share addresses by chance
         return into and Pieces([(self._block(array), into)], (array.offset, into.identity))
 
     def carrier(self, dtype: str, item_size: int) -> DType:

@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 import torch
 
 from .._errors import Refusal
-from .._memory import Block, Shape
+from .._memory import Block, Shape, element_count
 
 # The positions along one axis that a rank holds, in the order in which it holds them.
 Runs = Sequence[range]
@@ -34,18 +34,27 @@ def _chunk(runs: Runs, count: int, number: int) -> list[range]:
     return [run for run in taken if run]
 
 
+def _cut(runs: Runs, cuts: Sequence[tuple[int, int, int]]) -> Runs:
+    """Each cut is a mesh dimension's count of ranks, this rank's number, and its split factor."""
+    if not cuts:
+        return runs
+    (count, number, groups), later = cuts[0], cuts[1:]
+    if groups > 1 and groups == element_count([each[0] for each in later]):
+        # FSDP over tensor parallelism: the later dimensions cut first.
+        return _chunk(_cut(runs, later), count, number)
+    # Any other strided shard cuts the axis into groups, and takes a chunk of each.
+    held = [run for i in range(groups) for run in _chunk(_chunk(runs, groups, i), count, number)]
+    return _cut(held, later)
+
+
 def _held(shape: Shape, mesh: Any, placements: Sequence[Any]) -> list[Runs]:
-    axes: list[Runs] = [[range(length)] if length else [] for length in shape]
+    cuts: list[list[tuple[int, int, int]]] = [[] for _ in shape]
     for count, number, placement in zip(mesh.shape, mesh.get_coordinate(), placements):
         if placement.is_partial():
             raise Refusal("it holds partial sums. Call its .redistribute() first")
         if not placement.is_replicate():
-            # A strided shard first cuts the axis into groups, and then takes a chunk of each.
-            runs, groups = axes[placement.dim], int(getattr(placement, "split_factor", 1))
-            axes[placement.dim] = [
-                run for i in range(groups) for run in _chunk(_chunk(runs, groups, i), count, number)
-            ]
-    return axes
+            cuts[placement.dim].append((count, number, int(getattr(placement, "split_factor", 1))))
+    return [_cut([range(length)] if length else [], each) for length, each in zip(shape, cuts)]
 
 
 def _spans(runs: Runs) -> Iterator[tuple[slice, slice]]:

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterable, Sequence, TypeVar
 from .. import _errors
 from .._errors import CheckpointError, RankError, message_of
 from .._text import printable
-from .mailboxes import Mailbox
+from .mailboxes import GREETING, Mailbox
 
 T = TypeVar("T")
 # Given each rank's report on rank 0, it returns the answer for each. Both must fit JSON.
@@ -79,28 +79,30 @@ def _still_waiting(ranks: Iterable[int], is_done: Callable[[int], bool], limit: 
 
 
 class Ranks(Group):
-    """Each rank reports to rank 0, which answers. `turns` is shared by all users of the mailbox."""
+    """Each rank reports to rank 0, which answers.
 
-    def __init__(self, mailbox: Mailbox, turns: itertools.count[int], timeout: float) -> None:
-        self._mailbox, self._turns = mailbox, turns
+    Rank 0 numbers the turns from a random start, and starts afresh after a timeout. So no message
+    is taken for another: not a late one, nor one in a store that has outlived a killed run.
+    """
+
+    def __init__(self, mailbox: Mailbox, timeout: float) -> None:
+        self._mailbox = mailbox
         self.rank, self.size, self.timeout = mailbox.rank, mailbox.size, timeout
 
     def consult(self, what: str, report: Callable[[], Any], decide: Decide) -> Any:
-        # The nonce tells an answer from one that a killed run left behind.
-        request: dict[str, Any] = {"what": what, "nonce": os.urandom(8).hex()}
+        request: dict[str, Any] = {"what": what}
         own_errors: list[Exception] = []
         try:
             request["report"] = report()
         except Exception as error:
             own_errors.append(error)
             request["failure"] = _described(self.rank, error)
-        turn = next(self._turns)
+        turn, self._mailbox.turn = self._mailbox.turn, None
         try:
-            answer = (
-                self._ask(turn, request)
-                if self.rank
-                else self._answer(turn, request, decide, own_errors)
-            )
+            if self.rank:
+                answer = self._ask(turn, request)
+            else:
+                answer = self._answer(turn or _random_number(), request, decide, own_errors)
         except RankError:
             raise
         except RuntimeError as error:
@@ -108,40 +110,69 @@ class Ranks(Group):
                 f"cannot {what}: the connection to the group has broken, as when rank 0 has died "
                 f"({printable(str(error))})"
             ) from error
+        self._mailbox.turn = answer["next"]
         if "failure" not in answer:
             return answer["value"]
         if answer["failure"]["rank"] == self.rank and own_errors:
             raise own_errors.pop()
         raise _rebuilt(answer["failure"]) from (own_errors.pop() if own_errors else None)
 
-    def _ask(self, turn: int, request: dict[str, Any]) -> Any:
-        self._mailbox.post(0, turn, json.dumps(request).encode())
-        answers: dict[int, Any] = {}
-        if self._collect([0], turn, answers, self.timeout + min(self.timeout, _GRACE_SECONDS)):
+    def _post(self, to: int, turn: int, message: Any) -> None:
+        self._mailbox.post(to, turn, json.dumps(message).encode())
+
+    def _take(self, sender: int, turn: int) -> Any:
+        message = self._mailbox.take(sender, turn)
+        return None if message is None else json.loads(message)
+
+    def _ask(self, turn: int | None, request: dict[str, Any]) -> Any:
+        if turn is None:
+            nonce = _random_number()
+            self._post(0, GREETING, nonce)
+            turn = self._await(request["what"], lambda: self._take_turn(nonce))
+        known = turn
+        self._post(0, known, request)
+        answer = self._await(request["what"], lambda: self._take(0, known))
+        return self._ask(None, request) if "again" in answer else answer
+
+    def _take_turn(self, nonce: int) -> int | None:
+        greeting = self._take(0, GREETING)
+        if greeting is not None and greeting["nonce"] != nonce:
+            self._post(0, GREETING, nonce)  # ours may have gone with the stale one
+            return None
+        return greeting and greeting["turn"]
+
+    def _await(self, what: str, take: Callable[[], Any]) -> Any:
+        taken: list[Any] = [None]
+
+        def has_come(_: int) -> bool:
+            taken[0] = take()
+            return taken[0] is not None
+
+        if _still_waiting([0], has_come, self.timeout + min(self.timeout, _GRACE_SECONDS)):
             raise RankError(
-                f"cannot {request['what']}: rank 0 did not answer within {self.timeout:g} s. "
+                f"cannot {what}: rank 0 did not answer within {self.timeout:g} s. "
                 "Every rank must make the call. If none has died, raise timeout"
             )
-        if "failure" not in answers[0] and answers[0]["nonce"] != request["nonce"]:
-            raise RankError(f"cannot {request['what']}: rank 0 answered an earlier run. Try again")
-        return answers[0]
+        return taken[0]
 
-    def _collect(
-        self, senders: Iterable[int], turn: int, messages: dict[int, Any], limit: float
-    ) -> list[int]:
+    def _collect(self, turn: int, requests: dict[int, Any]) -> list[int]:
+        """Returns the ranks that are missing."""
+
         def has_sent(sender: int) -> bool:
-            message = self._mailbox.take(sender, turn)
-            if message is not None:
-                messages[sender] = json.loads(message)
-            return message is not None
+            request = self._take(sender, turn)
+            if request is not None:
+                requests[sender] = request
+            elif (nonce := self._take(sender, GREETING)) is not None:
+                self._post(sender, GREETING, {"nonce": nonce, "turn": turn})
+            return request is not None
 
-        return _still_waiting(senders, has_sent, limit)
+        return _still_waiting(range(1, self.size), has_sent, self.timeout)
 
     def _answer(
         self, turn: int, own: dict[str, Any], decide: Decide, own_errors: list[Exception]
     ) -> Any:
         arrived = {0: own}
-        missing = self._collect(range(1, self.size), turn, arrived, self.timeout)
+        missing = self._collect(turn, arrived)
         requests = [arrived[rank] for rank in sorted(arrived)]
         failure = next((each["failure"] for each in requests if "failure" in each), None)
         try:
@@ -154,18 +185,24 @@ class Ranks(Group):
             if failure is None:
                 _check_same_call(requests)
                 values = decide([each["report"] for each in requests])
-                answers = [{"value": v, "nonce": r["nonce"]} for v, r in zip(values, requests)]
+                answers = [{"value": value, "next": turn + 1} for value in values]
         except Exception as error:
             own_errors.append(error)
             failure = _described(0, error)
         if failure is not None:
-            answers = [{"failure": failure}] * self.size
-        for rank in range(1, self.size):
-            self._mailbox.post(rank, turn, json.dumps(answers[rank]).encode())
+            answers = [{"failure": failure, "next": None if missing else turn + 1}] * self.size
+        waiting = [rank for rank in arrived if rank]
+        for rank in waiting:
+            self._post(rank, turn, answers[rank])
+        for rank in missing:  # it may only have skipped this call
+            self._post(rank, turn, {"again": True})
         # This process may host the mailbox, and exit next.
-        waiting = (rank for rank in arrived if rank)
         _still_waiting(waiting, lambda to: self._mailbox.is_delivered(to, turn), _GRACE_SECONDS)
         return answers[0]
+
+
+def _random_number() -> int:
+    return 1 + int.from_bytes(os.urandom(6), "little")
 
 
 def _check_same_call(requests: Sequence[dict[str, Any]]) -> None:

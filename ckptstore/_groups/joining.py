@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 import sys
 import weakref
 from typing import Any, Callable
@@ -13,11 +12,9 @@ from .._text import type_name
 from .group import ALONE, Group, Ranks
 from .mailboxes import JaxMailbox, Mailbox, MpiMailbox, TorchMailbox
 
-# All calls on one of a framework's groups count their turns together.
-_torch_groups: weakref.WeakKeyDictionary[Any, tuple[Mailbox, itertools.count[int]]] = (
-    weakref.WeakKeyDictionary()
-)
-_other_groups: dict[Any, tuple[Mailbox, itertools.count[int]]] = {}
+# All calls on one of a framework's groups count their turns in one mailbox.
+_torch_groups: weakref.WeakKeyDictionary[Any, Mailbox] = weakref.WeakKeyDictionary()
+_other_groups: dict[Any, Mailbox] = {}
 
 
 def _imported(module: str, group: str) -> Any:
@@ -30,9 +27,9 @@ def _imported(module: str, group: str) -> Any:
 
 def _joined(known: Any, key: Any, connect: Callable[[], Mailbox], timeout: float) -> Group:
     if key not in known:
-        known[key] = connect(), itertools.count()
-    mailbox, turns = known[key]
-    return ALONE if mailbox.size == 1 else Ranks(mailbox, turns, timeout)
+        known[key] = connect()
+    mailbox = known[key]
+    return ALONE if mailbox.size == 1 else Ranks(mailbox, timeout)
 
 
 def join(group: Any, timeout: float) -> Group:

@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import os
 from abc import ABC, abstractmethod
 from typing import Any
+
+from .._errors import MissingFrameworkError
+
+# The turn in which a rank asks rank 0 what the present turn is.
+GREETING = 0
 
 _MPI_TAG = 0x434B
 # PyTorch's TCPStore refuses a value of over 8 MiB.
@@ -23,6 +27,7 @@ class Mailbox(ABC):
 
     rank: int
     size: int
+    turn: int | None = None  # of the next exchange, if this rank knows it
 
     @abstractmethod
     def post(self, to: int, turn: int, message: bytes) -> None: ...
@@ -37,8 +42,6 @@ class Mailbox(ABC):
 
 
 class _KeyValueMailbox(Mailbox):
-    _prefix = "ckptstore"
-
     @abstractmethod
     def _put(self, key: str, value: bytes) -> None: ...
 
@@ -49,7 +52,7 @@ class _KeyValueMailbox(Mailbox):
     def _delete(self, key: str) -> None: ...
 
     def _key(self, sender: int, to: int, turn: int, part: int) -> str:
-        return f"{self._prefix}/{turn}/{sender}-{to}/{part}"
+        return f"ckptstore/{turn}/{sender}-{to}/{part}"
 
     def post(self, to: int, turn: int, message: bytes) -> None:
         # Backwards, so that the first part's arrival vouches for the rest.
@@ -78,8 +81,10 @@ class TorchMailbox(_KeyValueMailbox):
         self.rank, self.size = group.rank(), group.size()
         c10d = importlib.import_module("torch.distributed.distributed_c10d")
         self._store = c10d._world.pg_map[group][1]
-        # torchrun's store outlives the workers that it restarts.
-        self._prefix += os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        if not hasattr(self._store, "check"):
+            raise MissingFrameworkError(
+                "a torch process group needs PyTorch 2.3 or later. Upgrade it"
+            )
 
     def _put(self, key: str, value: bytes) -> None:
         self._store.set(key, value)
@@ -101,7 +106,7 @@ class JaxMailbox(_KeyValueMailbox):
         self._client, self.rank, self.size = client, rank, size
 
     def _put(self, key: str, value: bytes) -> None:
-        self._client.key_value_set_bytes(key, value)
+        self._client.key_value_set_bytes(key, value, allow_overwrite=True)
 
     def _get(self, key: str) -> bytes | None:
         try:
@@ -124,17 +129,22 @@ class MpiMailbox(Mailbox):
         self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
         self._sending: list[tuple[int, Any]] = []
 
+    def _tag(self, turn: int) -> int:
+        return _MPI_TAG + (turn == GREETING)
+
     def post(self, to: int, turn: int, message: bytes) -> None:
-        request = self._communicator.Isend(turn.to_bytes(8, "little") + message, to, _MPI_TAG)
+        request = self._communicator.Isend(
+            turn.to_bytes(8, "little") + message, to, self._tag(turn)
+        )
         self._sending.append((to, request))
 
     def take(self, sender: int, turn: int) -> bytes | None:
         status = self._mpi.Status()
-        while self._communicator.Iprobe(sender, _MPI_TAG, status):
+        while self._communicator.Iprobe(sender, self._tag(turn), status):
             message = bytearray(status.Get_count())
-            self._communicator.Recv(message, sender, _MPI_TAG)
+            self._communicator.Recv(message, sender, self._tag(turn))
             self.is_delivered(sender, turn)  # lets go of what was sent before
-            if int.from_bytes(message[:8], "little") >= turn:  # else it came too late for its turn
+            if int.from_bytes(message[:8], "little") == turn:  # else it came too late for its turn
                 return bytes(message[8:])
         return None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from pathlib import Path
 from typing import Container, Iterable
 
 from .. import _core
@@ -21,9 +23,27 @@ def readable_manifests(
     }
 
 
-def _is_as_sound(fresh: _core.Manifest, old: _core.Manifest) -> bool:
+def _linked_files(directory: StepDirectory) -> list[int]:
+    """Their inodes, the largest file first."""
+    try:
+        files = [path.stat() for path in Path(directory.path).iterdir()]
+    except OSError:
+        return []
+    return [f.st_ino for f in sorted(files, key=lambda f: -f.st_size) if f.st_nlink > 1]
+
+
+def _is_as_sound(
+    fresh: StepDirectory, old: StepDirectory, manifests: dict[int, _core.Manifest]
+) -> bool:
     """Whether the old step shares each shard that the fresh one reused without reading it all."""
-    return all(origin in old["origins"] for origin, trusted in fresh["origins"].items() if trusted)
+    trusted = [origin for origin, on_trust in manifests[fresh.step]["origins"].items() if on_trust]
+    if not all(origin in manifests[old.step]["origins"] for origin in trusted):
+        return False
+    if not trusted or not fresh.location.is_local:
+        return True
+    # A store may have been copied without its links. Only large shards are taken on trust.
+    shared = set(_linked_files(fresh)[: len(trusted)]) & set(_linked_files(old))
+    return len(shared) == len(trusted)
 
 
 def steps_to_remove(
@@ -42,17 +62,22 @@ def steps_to_remove(
             for step in sorted(manifests)
             if step not in kept and step != just_saved and not by_step[step].marks
         ]
-        fresh = None if just_saved is None else manifests.get(just_saved)
-        if not unwanted or (
-            fresh and all(_is_as_sound(fresh, manifests[d.step]) for d in unwanted)
-        ):
+        fresh = by_step[just_saved] if just_saved is not None and just_saved in manifests else None
+        if not unwanted or (fresh and all(_is_as_sound(fresh, d, manifests) for d in unwanted)):
             return unwanted
         # With no fresh commit to rely on, the step that a run would resume from must prove sound.
         latest = max(manifests)
-        if verify(by_step[latest].location).ok:
+        report = verify(by_step[latest].location)
+        if report.ok:
             by_step[latest].sync()  # its save may have been killed just before it did so
             return unwanted
         damaged.add(manifests.pop(latest)["attempt"])
+        if latest == just_saved:
+            warnings.warn(
+                f"step {latest} reused a damaged shard, and does not load: {report.problems[0]}. "
+                "Save it again",
+                stacklevel=2,
+            )
 
 
 def remove_leftovers(directories: list[StepDirectory], orphans_before: int) -> None:

@@ -176,7 +176,7 @@ class Store:
         )
         if self._group.size == 1:
             return next(iter(self._read(step, read)), None)
-        self._group.together("restore from a store", self.wait)
+        self._group.together(f"restore {'the newest step' if step is None else step}", self.wait)
         search = functools.partial(self._read, step)
         return next(iter(read_together(self._group, self._directory.location, search, read)), None)
 

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 # A password may hold any character; a colon and digits before the first slash are a port.
-_CREDENTIALS = re.compile(r"([^/:@]*):(?![0-9]+/)([^@]*(?:@[^/@]*)*)@")
+_CREDENTIALS = re.compile(r"([^/:]*):(?![0-9]+/)([^@]*(?:@[^/@]*)*)@")
 
 
 @dataclass(frozen=True)

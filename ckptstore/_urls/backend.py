@@ -119,6 +119,8 @@ class Backend(abc.ABC):
             cause = os.strerror(code) if known else f"{type(error).__name__}: {error}"
         else:
             cause = getattr(error, "strerror", None) or os.strerror(code)
+        if code == errno.EIO and self._address.protocol != "local":
+            code = FAILED
         return code, printable(self._address.conceal(cause))
 
     def stage(self, path: str) -> StagedManifest:

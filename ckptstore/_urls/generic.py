@@ -23,6 +23,10 @@ from .parts import PART_SIZE, Parts
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
 
 
+def _version(info: dict[str, Any]) -> list[Any]:
+    return [info.get(key) for key in ("size", "etag", "ETag", "generation", *_TIME_KEYS)]
+
+
 def _modified(info: dict[str, Any]) -> float:
     """A file whose age is not known is never taken for old."""
     for value in map(info.get, _TIME_KEYS):
@@ -97,7 +101,8 @@ class GenericBackend(Backend):
         info = self._call("info", path)
         if info["type"] == "directory":
             raise os_error(errno.EISDIR)
-        read_into: Callable[[int, memoryview], None] = functools.partial(self._read_into, path)
+        read_into: Callable[[int, memoryview], None]
+        read_into = functools.partial(self._read_into, path, _version(info))
         if info["size"] is None:
             raise OSError(errno.ENOTSUP, "the server does not give its size. Download it first")
         if info["size"] > head_size:
@@ -105,13 +110,16 @@ class GenericBackend(Backend):
         whole = self._call("cat_file", path)
         return OpenFile(len(whole), whole, read_into)
 
-    def _read_into(self, path: str, offset: int, view: memoryview) -> None:
+    def _read_into(self, path: str, version: list[Any], offset: int, view: memoryview) -> None:
         for start in range(0, len(view), PART_SIZE):
             end = min(start + PART_SIZE, len(view))
             data = self._call("cat_file", path, start=offset + start, end=offset + end)
             if len(data) != end - start:
                 raise OSError(errno.ESTALE, "it has changed, or the server cannot read a range")
             view[start:end] = data
+        is_ours = posixpath.basename(path).startswith("ckpt-")  # never rewritten, and checksummed
+        if not is_ours and _version(self._call("info", path)) != version:
+            raise OSError(errno.ESTALE, "it was replaced while it was being read. Read it again")
 
     def create(self, path: str, size: int | None) -> NewFile:
         with self.connection().lock:

@@ -146,7 +146,7 @@ def _copy_parts(
 
 def abort_uploads(bucket: Bucket, prefix: str) -> None:
     """Those that dead processes left. MinIO lists uploads only by their whole key."""
-    for page in bucket.pages(prefix):
-        for key in (each["Key"] for each in page.get("Contents", ()) if each["Size"] == 0):
-            for upload in bucket.call("list_multipart_uploads", Prefix=key).get("Uploads", ()):
-                bucket.call("abort_multipart_upload", Key=key, UploadId=upload["UploadId"])
+    objects = [each for page in bucket.pages(prefix) for each in page.get("Contents", ())]
+    for start in [*(each["Key"] for each in objects if each["Size"] == 0), prefix]:
+        for upload in bucket.call("list_multipart_uploads", Prefix=start).get("Uploads", ()):
+            bucket.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])

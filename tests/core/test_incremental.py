@@ -223,10 +223,21 @@ def test_retention_keeps_the_last_step_that_lacks_a_damaged_shard(tmp_path):
     run = Run(tmp_path, 9 * MIB, keep_last=2)
     run.save(2)
     flip_bit(run.frozen_shard())  # ahead of the recheck
-    assert run.save().reused
+    with pytest.warns(UserWarning, match="step 3 reused a damaged shard"):
+        assert run.save().reused
     assert ckptstore.verify(run.path(1)).ok
     assert not run.save().reused
     run.assert_saved()
+
+
+def test_retention_tells_a_copy_of_a_shard_from_a_link(tmp_path):
+    run = Run(tmp_path / "original", 20 * MIB, keep_last=2)
+    run.save(4)
+    run.root = shutil.copytree(run.root, tmp_path / "copy")
+    flip_bit(run.frozen_shard(), 5000)  # behind the recheck
+    with pytest.warns(UserWarning, match="does not load"):
+        run.save()
+    assert ckptstore.verify(run.path(3)).ok
 
 
 def test_after_a_rollback_saves_build_on_one_another(tmp_path):

@@ -2,6 +2,8 @@
 
 import collections
 import gc
+import os
+import weakref
 
 import numpy as np
 import pytest
@@ -90,3 +92,30 @@ def test_transposed_arrays_of_any_size_save_and_restore(
     memory[...] = 0
     ckptstore.restore(path, view)
     assert_same(view, expected)
+
+
+def test_a_process_forked_during_a_restore_collects_garbage(path):
+    class Forks:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            child = os.fork()
+            if not child:
+                os._exit(gc.isenabled())
+            self.child_collects = os.WEXITSTATUS(os.waitpid(child, 0)[1]) == 1
+
+    target = Forks()
+    ckptstore.save(path, target)
+    ckptstore.restore(path, target)
+    assert target.child_collects
+
+
+def test_a_restore_does_not_keep_the_arrays_that_it_replaced(path):
+    state = [np.ones(3)]
+    ckptstore.save(path, state)
+    state[0].flags.writeable = False
+    replaced = weakref.ref(state[0])
+    gc.collect()
+    state = ckptstore.restore(path, state).state
+    assert replaced() is None

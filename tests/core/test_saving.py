@@ -286,3 +286,10 @@ def test_of_racing_creators_exactly_one_wins(tmp_path):
             racer.join()
         assert np.unique(ckptstore.load(path)).tolist() == winners
         assert len(list(path.iterdir())) == 3
+
+
+def test_a_url_that_went_through_pathlib_is_not_taken_for_a_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="lost a slash"):
+        ckptstore.save(type(tmp_path)("memory://bucket") / "run", {})
+    assert not list(tmp_path.iterdir())

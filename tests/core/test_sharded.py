@@ -60,3 +60,9 @@ def test_what_a_rank_owns_cannot_span_ranks(path, inner):
 def test_an_unknown_group_is_refused(path, group):
     with pytest.raises(TypeError, match="group must be"):
         ckptstore.save(path, {}, group=group)
+
+
+def test_empty_boxes_are_not_taken_for_tied(path):
+    ckptstore.save(path, {"a": np.ones(4), "b": np.zeros(4)})
+    empty = np.ones(0)
+    assert not ckptstore.restore(path, {key: Sharded(empty, [4], [4]) for key in "ab"}).mismatched

@@ -18,6 +18,7 @@ from support import flip_bit, shards_of
 import ckptstore
 from ckptstore import PerRank, Sharded
 from ckptstore._group_commit import GroupCommit
+from ckptstore._groups.mailboxes import GREETING, TorchMailbox
 
 pytestmark = pytest.mark.slow
 
@@ -190,6 +191,8 @@ def restore_past_damage(rank, root):
 
     with pytest.raises(ckptstore.CorruptCheckpointError, match="-00002-"):
         store.restore(target, 3)
+    with pytest.raises(ckptstore.RankError, match="rank 1 to restore 3"):
+        store.restore(target, 2 + rank % 2)
     with pytest.raises(ckptstore.CheckpointNotFoundError, match="no step 7"):
         store.restore(target, 7)
     with pytest.raises(ckptstore.CheckpointNotFoundError, match="rank 1 another checkpoint"):
@@ -247,3 +250,32 @@ def exchange_much(rank, path):
 
 def test_a_rank_s_own_values_may_be_large(path):
     on_ranks(2, exchange_much, path)
+
+
+def skip_a_call(rank, path):
+    save(rank, path, 1)
+    if rank != 2:
+        with pytest.raises(ckptstore.RankError, match="rank 2 did not take part"):
+            save(rank, path, 2, timeout=2)
+    dist.barrier()
+    save(rank, path, 3)
+    if rank == 0:
+        os.rename(path, f"{path}-moved")
+
+
+def test_the_group_works_again_after_a_timeout(path):
+    on_ranks(SIZE, skip_a_call, path)
+    assert version_at(f"{path}-moved") == 3
+
+
+def save_after_a_killed_run(rank, path):
+    left = TorchMailbox(dist.group.WORLD)
+    left.post(0 if rank else 1, GREETING, b"7" if rank else b'{"nonce": 7, "turn": 1}')
+    dist.barrier()
+    time.sleep(rank / 5)
+    save(rank, path, 1, timeout=60)
+
+
+def test_messages_that_a_killed_run_left_in_the_store_do_no_harm(path):
+    on_ranks(SIZE, save_after_a_killed_run, path)
+    assert version_at(path) == 1

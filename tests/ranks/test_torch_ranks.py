@@ -262,3 +262,16 @@ def test_ddp_writes_each_tensor_once_spread_over_the_ranks(path):
     ]
     assert counts == [2, 2, 2]
     assert len(ckptstore.load(path)["random"]) == 3
+
+
+def save_nine_rows(rank, path):
+    mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("data", "tensor"))
+    model = nn.Linear(2, 9, bias=False)
+    model.weight.data = whole((9, 2))
+    parallelize_module(model, mesh["tensor"], ColwiseParallel())
+    ckptstore.save(path, fully_shard(model, mesh=mesh["data"]), group=dist.group.WORLD)
+
+
+def test_fsdp_over_tensor_parallelism_may_be_uneven_in_both(path):
+    on_ranks(8, save_nine_rows, path)
+    assert torch.equal(ckptstore.load(path)["weight"], whole((9, 2)))
