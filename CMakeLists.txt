@@ -46,6 +46,10 @@ if(CKPTSTORE_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
   pybind11_add_module(_core NO_EXTRAS ${binding_sources})
   target_link_libraries(_core PRIVATE ckptstore_core)
+  if(SKBUILD)
+    # Each file spends most of its time on pybind11, and an install compiles them only once.
+    set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+  endif()
   install(TARGETS _core DESTINATION ckptstore)
 endif()
 
