@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._memory import DType
+from ._time_units import check_time_units
 
 _DESCRIBED = "numpy:"
 
@@ -113,7 +114,9 @@ def to_numpy(name: str, item_size: int) -> DType:
         elif name in _EXTENDED:
             dtype = _extended_dtype(name, _EXTENDED[name])
         elif name.startswith(_DESCRIBED):
-            dtype = _from_description(json.loads(name[len(_DESCRIBED) :]))
+            description = json.loads(name[len(_DESCRIBED) :])
+            check_time_units(description)
+            dtype = _from_description(description)
         else:
             dtype = _stand_in(name, item_size)  # from a later release
     except (TypeError, LookupError, OverflowError, RecursionError, SyntaxError) as error:

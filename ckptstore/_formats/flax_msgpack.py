@@ -14,11 +14,11 @@ from .. import _dtypes
 from .._files.paths import StoredPath
 from .._memory import Block, DType, NDArray, Shape, block_shape, element_count
 from .._text import quoted
+from .._time_units import check_time_units
 from . import flax_msgpack_writing
 from .base import Contents, Damaged, Format, LazyTensor, Writer, require
 from .flax_msgpack_writing import ARRAY, CHUNKED, COMPLEX, SCALAR
 from .limits import check_shape
-from .time_units import check_time_units
 
 _ORBAX_TUPLE = 4  # in the msgpack file of an early Orbax checkpoint
 _MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}

@@ -16,10 +16,10 @@ from .._errors import ConversionError
 from .._files.paths import StoredPath
 from .._memory import NDArray
 from .._text import quoted
+from .._time_units import check_time_units
 from .base import Contents, Damaged, Format, LazyTensor, Output, Writer
 from .flattening import flat_tensors
 from .plain_data import to_plain
-from .time_units import check_time_units
 from .unpickling import unpickle
 from .zip_archives import check_parsed_member, open_archive, zip_names
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from .. import _dtypes
 from .._memory import DType
+from .._time_units import check_time_units
 from .._tree import values
 from .._tree.encoding import MAX_DEPTH
 from .base import LazyTensor
 from .pickle_budget import COLLECTIONS, Budget
-from .time_units import check_time_units
 from .unpickling import Inert, Sealed
 
 

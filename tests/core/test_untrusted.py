@@ -204,7 +204,7 @@ def test_rows_cannot_multiply_a_long_dtype(saved):
     for number in range(30_000):
         table.add(f"{number:05}", [0], [])
     reseal(saved, table=bytes(table), tree=tree_of_all(table))
-    assert_refused(saved, "names of its dtypes", ["verify", "inspect"])
+    assert_refused(saved, "names of its dtypes", ["load", "verify", "inspect"])
 
 
 def test_values_cannot_multiply_a_long_key(saved):
@@ -235,6 +235,13 @@ def test_deep_nesting_in_a_dtype_is_refused(saved):
     dtype = b"numpy:" + b"[" * 10_000 + b'"u1"' + b",[]]" * 10_000
     reseal(saved, table=bytes(single([4], [0], [4], dtype=dtype)))
     assert_refused(saved, "dtype is malformed", EVERY_USE)
+
+
+@pytest.mark.parametrize("unit", [b"D/0", b"0D"])
+def test_a_unit_of_time_cannot_divide_by_zero(saved, unit):
+    dtype = b'numpy:"<M8[%s]"' % unit
+    reseal(saved, table=bytes(single([1], [0], [1], dtype=dtype, item_size=8)))
+    assert_refused(saved, "unit of time", EVERY_USE)
 
 
 def test_the_deepest_tree_allowed_serves_every_use(path):
