@@ -218,7 +218,8 @@ def test_ctrl_c_stops_a_long_save_cleanly(path):
     ckptstore.save(path, OLD)
     before = contents_of(path)
     code = """
-        import sys, numpy, ckptstore
+        import signal, sys, numpy, ckptstore
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         slow = numpy.broadcast_to(numpy.uint8(1), (20_000_000_000,))
         ckptstore.save(sys.argv[1], slow, shard_size=1 << 26, threads=2)
     """
