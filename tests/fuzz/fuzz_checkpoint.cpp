@@ -129,7 +129,9 @@ void compare_inner_box(const Checkpoint& checkpoint, const Tensor& tensor, const
     box.extent[axis] -= box.start[axis] + tensor.shape[axis] / 4;
     origin += static_cast<int64_t>(box.start[axis]) * strides[axis];
   }
-  Strides reversed = packed_strides({box.extent.rbegin(), box.extent.rend()}, item_size);
+  Shape backwards = box.extent;
+  std::reverse(backwards.begin(), backwards.end());
+  Strides reversed = packed_strides(backwards, item_size);
   std::reverse(reversed.begin(), reversed.end());
   const uint64_t size = element_count(box.extent) * item_size;
   std::vector<std::byte> read(size);
