@@ -19,6 +19,8 @@ constexpr size_t kRanksNamed = 8;
 constexpr uint64_t kMaxNoteSize = 4 * kKiB;
 // NFS may cache a "not found" for this long.
 constexpr double kVisibilitySeconds = 60;
+// How much longer than rank 0 the others wait, so that they hear from it who is missing.
+constexpr double kExtraWaitSeconds = 5;
 
 // False if the time runs out. The pauses grow with the wait, so that they add at most a twentieth
 // to it, and a thousand ranks that wait long ask little of the server.
@@ -146,7 +148,8 @@ Manifest GroupSave::follow(const std::vector<Source>& sources, const Workers& wo
                 encode_part(merge_parts(std::move(own)), attempt()));
 
   std::optional<Blame> blame;
-  if (!wait_until(member_.timeout, workers, [&] { return !is_staged(); })) {
+  const double patience = member_.timeout + std::min(member_.timeout, kExtraWaitSeconds);
+  if (!wait_until(patience, workers, [&] { return !is_staged(); })) {
     blame = blame_the_late(late_ranks());
     leave_note(*blame);
   }
@@ -172,15 +175,16 @@ void GroupSave::wait_to_see_the_attempt(const Workers& workers) {
               ENOENT);
 }
 
+// Rank 0 is always one: it has not said who is missing, and its death may be what stopped the rest.
 std::vector<uint64_t> GroupSave::late_ranks() {
   const std::set<std::string> names = names_in(*storage_, owner_.directory);
-  std::vector<uint64_t> late;
+  std::vector<uint64_t> late{0};
   for (uint64_t rank = 1; rank < member_.size; ++rank) {
     if (names.count(part_name(attempt(), rank)) == 0) late.push_back(rank);
   }
   // Rank 0 removes the parts once it has them all.
   const bool merged = std::count(late.begin(), late.end(), member_.rank) != 0;
-  return late.empty() || merged ? std::vector<uint64_t>{0} : late;
+  return merged ? std::vector<uint64_t>{0} : late;
 }
 
 GroupSave::Blame GroupSave::blame_the_late(const std::vector<uint64_t>& ranks) const {

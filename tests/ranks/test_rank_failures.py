@@ -103,6 +103,20 @@ def test_a_rank_killed_at_any_stage_leaves_the_old_or_the_new(path, victim, stag
         assert len(os.listdir(path)) == 3
 
 
+def die_with_rank_0(rank, path):
+    if rank != 1:
+        GroupCommit.run = lambda *arguments: (dist.barrier(), die())
+    else:
+        run = GroupCommit.run
+        GroupCommit.run = lambda *arguments: (dist.barrier(), run(*arguments))[1]
+    with pytest.raises(ckptstore.RankError, match="rank 0, rank 2 did not finish"):
+        save(rank, path, 1, timeout=2)
+
+
+def test_rank_0_is_named_when_its_death_stops_another_rank(path):
+    assert on_ranks(SIZE, die_with_rank_0, path) == [KILLED, None, KILLED]
+
+
 def fail_in_many_ways(rank, path):
     group = dist.group.WORLD
     save(rank, path, 1)
