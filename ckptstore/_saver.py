@@ -19,6 +19,9 @@ from ._progress import ProgressSetting
 from ._text import printable
 from ._writer import SaveOptions, SaveResult, Writer, logger
 
+# Called on the thread that writes, so it adds nothing to the stall of a background save.
+BeforeWriting = Callable[[SaveOptions], None]
+
 # Failed saves whose error nobody has been given yet.
 _unreported: list[PendingSave] = []
 _savers: weakref.WeakSet[Saver] = weakref.WeakSet()
@@ -27,7 +30,7 @@ _savers: weakref.WeakSet[Saver] = weakref.WeakSet()
 class PendingSave:
     """A save that is running in the background. It counts only once `result` has returned."""
 
-    def __init__(self, writer: Writer, stall: float) -> None:
+    def __init__(self, writer: Writer, stall: float, before_writing: BeforeWriting) -> None:
         self._path = writer.options.location.path
         self._process = os.getpid()
         self._finished = threading.Event()
@@ -35,11 +38,15 @@ class PendingSave:
         self._error: BaseException | None = None
         # Not a daemon, even if the caller is one, so that the interpreter waits for it at exit.
         self._thread = threading.Thread(
-            target=self._run, args=(writer, stall), name="ckptstore-save", daemon=False
+            target=self._run,
+            args=(writer, stall, before_writing),
+            name="ckptstore-save",
+            daemon=False,
         )
 
-    def _run(self, writer: Writer, stall: float) -> None:
+    def _run(self, writer: Writer, stall: float, before_writing: BeforeWriting) -> None:
         try:
+            before_writing(writer.options)
             self._result = writer.write(lambda: stall, progress=False)
         except BaseException as error:
             self._error = error
@@ -101,10 +108,12 @@ class Saver:
         options: Callable[[], SaveOptions],
         progress: ProgressSetting,
         group: Group,
+        before_writing: BeforeWriting = lambda options: None,
     ) -> SaveResult:
         """`options` is called once earlier saves have ended, since it may depend on them."""
         called = time.perf_counter()
         writer = self._next_writer(state, options, group)
+        before_writing(writer.options)
         return writer.write(lambda: time.perf_counter() - called, progress, group)
 
     def _next_writer(self, state: Any, options: Callable[[], SaveOptions], group: Group) -> Writer:
@@ -115,7 +124,11 @@ class Saver:
         return Writer(state, group.together("save", when_idle), group=group)
 
     def save_async(
-        self, state: Any, options: Callable[[], SaveOptions], group: Group
+        self,
+        state: Any,
+        options: Callable[[], SaveOptions],
+        group: Group,
+        before_writing: BeforeWriting = lambda options: None,
     ) -> PendingSave:
         called = time.perf_counter()
         with self._turn():
@@ -125,12 +138,12 @@ class Saver:
             except BaseException as error:
                 writer.give_up(error)
                 raise
-            pending = PendingSave(writer, time.perf_counter() - called)
+            pending = PendingSave(writer, time.perf_counter() - called, before_writing)
             earlier, self._pending = self._pending, pending
             if not threading.main_thread().is_alive():
                 # The interpreter is exiting, and would not wait for a new thread.
                 pending._thread = threading.current_thread()
-                pending._run(writer, time.perf_counter() - called)
+                pending._run(writer, time.perf_counter() - called, before_writing)
                 pending.result()
                 return pending
             try:

@@ -8,6 +8,7 @@ import re
 from typing import Iterable, Iterator, NamedTuple
 
 from .. import _core
+from .._arguments import whole_number
 from .._errors import (
     CheckpointExistsError,
     CheckpointNotFoundError,
@@ -19,6 +20,7 @@ from .._text import printable
 from .fanning_out import map_ahead
 
 PINNED = "pinned"
+LINK = "link"  # stands for a symbolic link, and is never stored
 _TAG_PREFIX = "tag-"
 _TAG = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _STEP = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,18})")
@@ -113,7 +115,7 @@ class StoreDirectory:
         condition, marks = location.survey()
         if location.is_local and os.path.islink(location.path):
             # It is some other run's step: a mark keeps retention away from it.
-            marks.append("link")
+            marks.append(LINK)
             condition = condition if os.path.exists(location.path) else "orphaned"
         return StepDirectory(step, location, condition, marks)
 
@@ -128,3 +130,34 @@ class StoreDirectory:
     def newest_first(self) -> Iterator[StepDirectory]:
         """Looks into each directory only when it is reached or, on a URL, nearly."""
         return (map if self.location.is_local else map_ahead)(self.at, reversed(self.numbers()))
+
+    def steps(self) -> list[int]:
+        return sorted(each.step for each in self.newest_first() if each.committed)
+
+    def tags(self) -> dict[str, int]:
+        directories = reversed(list(self.newest_first()))
+        return {tag: each.step for each in directories if each.committed for tag in each.tags}
+
+    def find(self, step: int | str) -> StepDirectory:
+        """A committed step, by its number or its tag."""
+        if isinstance(step, str):
+            tags = self.tags()
+            if step not in tags:
+                raise self.not_found(f"no tag {step!r}; its tags are {sorted(tags)}")
+            step = tags[step]
+        directory = self.at(whole_number("step", step, 0))
+        if not directory.committed:
+            raise self.not_found(f"no step {step}; its latest steps are {self.steps()[-5:]}")
+        return directory
+
+    def move_mark(self, mark: str, to: StepDirectory | None) -> None:
+        """It is set before it is taken from the others, so a crash cannot lose it."""
+        if to is not None:
+            to.set_mark(mark, True)
+        for directory in self.newest_first():
+            if mark in directory.marks and (to is None or directory.step != to.step):
+                directory.set_mark(mark, False)
+
+    def not_found(self, what: str) -> CheckpointNotFoundError:
+        message = f"the store at {printable(self.root)} has {what}"
+        return CheckpointNotFoundError(errno.ENOENT, message)

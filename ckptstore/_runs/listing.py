@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from .. import _core
-from .._errors import (
-    message_of,
-)
+from .._errors import message_of
 from .directory import PINNED, StepDirectory, StoreDirectory, with_manifests
 from .pruning import readable_manifests
 from .retention import ranked

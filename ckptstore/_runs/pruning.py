@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 from typing import Container, Iterable
 
 from .. import _core
+from .._text import printable
 from .._verifying import verify
-from .directory import StepDirectory, with_manifests
+from .._warning import warn
+from .._writer import logger
+from .directory import StepDirectory, StoreDirectory, with_manifests
 from .retention import Retention
 
 
@@ -46,7 +48,7 @@ def _is_as_sound(
     return len(shared) == len(trusted)
 
 
-def steps_to_remove(
+def _steps_to_remove(
     directories: list[StepDirectory],
     retention: Retention,
     damaged: set[str],
@@ -67,16 +69,16 @@ def steps_to_remove(
             return unwanted
         # With no fresh commit to rely on, the step that a run would resume from must prove sound.
         latest = max(manifests)
-        report = verify(by_step[latest].location)
+        # A save shows no second bar, least of all from the background.
+        report = verify(by_step[latest].location, progress=None if just_saved is None else False)
         if report.ok:
             by_step[latest].sync()  # its save may have been killed just before it did so
             return unwanted
         damaged.add(manifests.pop(latest)["attempt"])
         if latest == just_saved:
-            warnings.warn(
+            warn(
                 f"step {latest} reused a damaged shard, and does not load: {report.problems[0]}. "
-                "Save it again",
-                stacklevel=2,
+                "Save it again"
             )
 
 
@@ -85,3 +87,21 @@ def remove_leftovers(directories: list[StepDirectory], orphans_before: int) -> N
     for directory in directories:
         if directory.condition in ("unfinished", "empty", "orphaned"):
             directory.remove_leftovers(directory.step < orphans_before and not directory.marks)
+
+
+def prune(
+    store: StoreDirectory,
+    retention: Retention,
+    damaged: set[str],
+    just_saved: int | None = None,
+    dry_run: bool = False,
+) -> list[int]:
+    """Returns the steps that it removes, oldest first."""
+    directories = list(store.newest_first())
+    unwanted = _steps_to_remove(directories, retention, damaged, just_saved)
+    if not dry_run:
+        for directory in unwanted:
+            directory.remove()
+            logger.info("removed %s", printable(directory.path))
+        remove_leftovers(directories, orphans_before=just_saved or 0)
+    return [directory.step for directory in unwanted]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import warnings
 from typing import Callable, TypeVar
 
 from .._errors import (
@@ -16,6 +15,7 @@ from .._errors import (
 )
 from .._location import Location
 from .._text import printable
+from .._warning import warn
 from .directory import StepDirectory, StoreDirectory
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ def _try_newest_first(
                     raise
                 cause = message_of(error)
             else:
-                _warn(f"using step {directory.step} of", store, causes + unfinished)
+                _warn_of_skipped(f"using step {directory.step} of", store, causes + unfinished)
                 return [result]
         causes.append(f"step {directory.step}: {cause}")
 
@@ -86,14 +86,13 @@ def _try_newest_first(
             f"no step in {printable(store.root)} can be loaded. Restore one from a backup, "
             "or move them away to start from scratch.\n  " + "\n  ".join(causes)
         )
-    _warn("there is no checkpoint yet in", store, unfinished)
+    _warn_of_skipped("there is no checkpoint yet in", store, unfinished)
     return []
 
 
-def _warn(outcome: str, store: StoreDirectory, causes: list[str]) -> None:
+def _warn_of_skipped(outcome: str, store: StoreDirectory, causes: list[str]) -> None:
     if causes:
-        message = f"{outcome} {printable(store.root)}; skipped:\n  " + "\n  ".join(causes)
-        warnings.warn(message, stacklevel=5)
+        warn(f"{outcome} {printable(store.root)}; skipped:\n  " + "\n  ".join(causes))
 
 
 def from_newest_sound(

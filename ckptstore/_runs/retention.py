@@ -38,6 +38,10 @@ class Retention:
             raise ValueError("keep_best needs monitor, the name of the metric to rank by")
 
     @property
+    def ranking(self) -> tuple[str, str] | None:
+        return None if self.monitor is None else (self.monitor, self.mode)
+
+    @property
     def keeps_all(self) -> bool:
         return self.keep_last is None and self.keep_every is None and self.keep_best is None
 

@@ -9,6 +9,7 @@ import pytest
 from support import contents_of, damage, flip_bit, index_of, run_python, shards_of
 
 import ckptstore
+from ckptstore._runs import pruning
 from ckptstore._runs.retention import Retention
 
 
@@ -75,11 +76,12 @@ def test_the_best_step_is_remembered_after_a_restart(tmp_path):
 
 def test_a_monitor_that_no_step_has_is_warned_about(tmp_path):
     store = ckptstore.Store(tmp_path, keep_best=1, monitor="val_los")
-    with pytest.warns(UserWarning, match="val_los"):
+    with pytest.warns(UserWarning, match="val_los") as caught:
         store.save(1, 1, {"val_loss": 1})
+    assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("metrics", [{"a": "0.5"}, {"a": np.ones(2)}, {1: 1.0}, {"a": None}])
+@pytest.mark.parametrize("metrics", [{"a": "0.5"}, {"a": np.ones(2)}, {1: 1.0}, {"a": None}, 0.5])
 def test_metrics_must_be_numbers(tmp_path, metrics):
     with pytest.raises(TypeError, match="single numbers"):
         ckptstore.Store(tmp_path).save(1, 1, metrics)
@@ -138,8 +140,9 @@ def test_a_damaged_step_is_skipped_with_the_reason_and_can_be_saved_again(tmp_pa
     apply, reason = HARMS[harm]
     apply(directory_of(tmp_path, 20))
     target = state_of(0)
-    with pytest.warns(UserWarning, match=f"step 20: .*{reason}"):
+    with pytest.warns(UserWarning, match=f"step 20: .*{reason}") as caught:
         assert store.restore(target).step == 10
+    assert caught[0].filename == __file__
     assert target["w"].tolist() == [10] * 4
     store = ckptstore.Store(tmp_path) if restart else store
     store.save(20, state_of(20))
@@ -256,6 +259,42 @@ def test_a_killed_save_is_skipped_and_then_cleaned_up(tmp_path):
     assert list(tmp_path.iterdir()) == [directory_of(tmp_path, 2)]
 
 
+def test_the_first_background_save_cleans_up_before_it_writes_and_without_stalling(
+    tmp_path, monkeypatch
+):
+    kill_a_save(tmp_path, 1)
+    remove_leftovers, calls = pruning.remove_leftovers, []
+
+    def watched(*arguments, **options):
+        remove_leftovers(*arguments, **options)
+        calls.append((threading.current_thread().name, os.listdir(tmp_path)))
+
+    monkeypatch.setattr(pruning, "remove_leftovers", watched)
+    with ckptstore.Store(tmp_path) as store:
+        store.save_async(2, 2)
+        store.save_async(3, 3)
+    assert calls == [("ckptstore-save", [])]
+
+
+def test_a_save_stands_if_another_writer_removes_steps_while_it_prunes(tmp_path, monkeypatch):
+    store = filled(tmp_path, [1, 9])
+    readable_manifests = pruning.readable_manifests
+
+    def raced(directories, damaged):
+        if store.steps() != [1, 5, 9]:
+            return readable_manifests(directories, damaged)
+        shutil.rmtree(store.path(5))
+        manifests = readable_manifests(directories, damaged)
+        shutil.rmtree(store.path(9))
+        return manifests
+
+    monkeypatch.setattr(pruning, "readable_manifests", raced)
+    with pytest.warns(UserWarning) as caught:
+        assert ckptstore.Store(tmp_path, keep_last=1).save(5, 5).step == 5
+    assert "old files were left" in str(caught[-1].message)
+    assert store.steps() == [1]
+
+
 def test_cleaning_up_spares_a_live_save(tmp_path):
     def tidy_meanwhile(done, total):
         filled(tmp_path, [5], keep_last=1)
@@ -298,9 +337,10 @@ def test_a_copied_store_works(tmp_path):
     assert filled(tmp_path / "b", [2, 3], keep_last=1).steps() == [1, 3]
 
 
-def test_follow_yields_steps_as_they_appear(tmp_path):
+@pytest.mark.parametrize("poll", [0.01, 0])
+def test_follow_yields_steps_as_they_appear(tmp_path, poll):
     filled(tmp_path, [1, 2])
-    following = ckptstore.Store(tmp_path).follow(after=1, poll=0.01)
+    following = ckptstore.Store(tmp_path).follow(after=1, poll=poll)
     assert next(following) == 2
     writer = threading.Timer(0.05, filled, (tmp_path, [3, 4]))
     writer.start()
@@ -348,10 +388,13 @@ def test_a_link_that_leads_nowhere_is_not_an_empty_store(tmp_path):
         ckptstore.Store(directory_of(tmp_path, 1))
 
 
-def test_saving_below_a_later_step_is_warned_about(tmp_path):
+@pytest.mark.parametrize("save", [ckptstore.Store.save, ckptstore.Store.save_async])
+def test_saving_below_a_later_step_is_warned_about_at_the_caller(tmp_path, save):
     filled(tmp_path, [300])
-    with pytest.warns(UserWarning, match="step 20 below step 300"):
-        filled(tmp_path, [20])
+    with ckptstore.Store(tmp_path) as store:
+        with pytest.warns(UserWarning, match="step 20 below step 300") as caught:
+            save(store, 20, 1)
+        assert [each.filename for each in caught] == [__file__]
 
 
 def test_a_step_that_failed_when_asked_for_takes_no_place(tmp_path):
