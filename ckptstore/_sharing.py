@@ -6,7 +6,6 @@ import collections
 import hashlib
 import heapq
 import itertools
-import warnings
 from typing import Any, Hashable, Iterator, Sequence
 
 from ._errors import MismatchError, UnsupportedStateError
@@ -14,6 +13,7 @@ from ._memory import HostData, Shape, element_count, identity_of
 from ._text import quoted, tensor_text
 from ._tree import nodes
 from ._tree.encoding import Encoder, Source
+from ._warning import warn
 
 # Smaller replicated tensors come from rank 0. They include the running statistics of batch norm,
 # of which DistributedDataParallel also takes rank 0's.
@@ -30,6 +30,16 @@ def _size(source: Source) -> int:
 def _digest(text: str | bytes) -> str:
     data = text.encode() if isinstance(text, str) else text
     return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+def _value_text(value: Any) -> str:
+    """The same in every process, although the order of a set depends on its hash seed."""
+    if isinstance(value, (set, frozenset)):
+        return f"{type(value).__name__}({', '.join(sorted(map(_value_text, value)))})"
+    if isinstance(value, tuple):
+        return f"{type(value).__name__}({', '.join(map(_value_text, value))})"
+    # Python limits the digits of a decimal.
+    return hex(value) if type(value) is int else ascii(value)
 
 
 def _box_key(number: int, start: Shape, data: HostData) -> str:
@@ -60,10 +70,16 @@ class Share:
     def values(self) -> dict[str, str]:
         leaves = nodes.walk(nodes.parse(self._common_tree))
         return {
-            name: _digest(ascii(node))
+            name: _digest(_value_text(node))
             for name, node in leaves
             if not isinstance(node, nodes.Branch)
         }
+
+    def _digest_of_values(self) -> str:
+        """The tree's own text is far quicker, and will do unless it lists a set."""
+        if b'set",null,[' not in self._common_tree:
+            return _digest(self._common_tree)
+        return _digest(ascii(self.values()))
 
     def report(self) -> dict[str, Any]:
         boxes = list(self._boxes())
@@ -74,7 +90,7 @@ class Share:
         twins = ((n, firsts.setdefault(tuple(pieces), n)) for n, pieces in held.items())
         return {
             "outline": _digest(ascii(list(self.outline().items()))),
-            "values": _digest(self._common_tree),
+            "values": self._digest_of_values(),
             "boxes": [key for _, key, _ in boxes],
             "bytes": sum(map(_size, [*self._encoded.own, *(source for *_, source in boxes)])),
             "twins": [[number, first] for number, first in twins if number != first],
@@ -190,8 +206,7 @@ def refuse_outlines(ours: dict[str, str], theirs: dict[str, str], rank: int) -> 
 
 def warn_of_values(ours: dict[str, str], theirs: dict[str, str], rank: int) -> None:
     for name in _differing(ours, theirs)[:1]:
-        warnings.warn(
+        warn(
             f"{quoted(name)} differs between ranks 0 and {rank}, and only rank 0's is saved. "
-            "To keep each rank's, wrap it in ckptstore.PerRank",
-            stacklevel=2,
+            "To keep each rank's, wrap it in ckptstore.PerRank"
         )
