@@ -22,6 +22,7 @@ from .._bench.report import (
 from .._bench.running import check_room, run_race
 from .._bench.scratch import RemoteScratch, Scratch
 from .._bench.trials import TITLES
+from .._errors import message_of
 from .._location import StorageOptions
 from .._text import printable, size_text
 from .common import (
@@ -189,4 +190,4 @@ def command(
         if plot:
             chart.draw([report], plot)
     except (BenchmarkError, OSError) as error:
-        raise click.ClickException(printable(conceal(str(error)))) from error
+        raise click.ClickException(printable(conceal(message_of(error)))) from error

@@ -16,6 +16,7 @@ from ckptstore._cli import main
 HERE = Path(__file__).parent
 # Only ever added to, at a release.
 RELEASED = (HERE / "released.txt").read_text().splitlines()
+BENCH_OPERATIONS = "durable_save save cold_load warm_load one_tensor restore stall"
 RELEASED_JSON_KEYS = {
     "inspect {0}": "path format notes time step metrics bytes shards metadata values tensors "
     "tensors.w.dtype tensors.w.shape tensors.w.bytes tensors.w.framework tensors.w.tied_to",
@@ -26,6 +27,13 @@ RELEASED_JSON_KEYS = {
     "steps.best steps.pinned steps.tags steps.problem",
     "prune run --keep-last 1": "path dry_run removed kept",
     "convert {0} w.npz": "path source_format format tensors bytes omitted notes layers",
+    "bench --size 0.001 --rounds 1 --peer none": "path bytes tensors framework rounds failures "
+    "workload timeouts notes advice entrants.ckptstore.role entrants.ckptstore.framework "
+    + " ".join(
+        f"results.ckptstore.{operation}.{figure}"
+        for operation in BENCH_OPERATIONS.split()
+        for figure in ("seconds", "fastest", "slowest", "extra_bytes", "stored_bytes", "samples")
+    ),
 }
 
 
@@ -108,6 +116,8 @@ def keys_in(value, prefix=""):
 @pytest.mark.parametrize("command", RELEASED_JSON_KEYS)
 def test_a_report_keeps_its_json_keys(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Spares the benchmark an import of PyTorch.
+    monkeypatch.setattr("ckptstore._cli.bench.installed_frameworks", lambda: ["numpy"])
     with ckptstore.Store("run") as store:
         paths = [store.save(step, {"w": np.full(2, step)}).path for step in (1, 2)]
     words = [word.format(*paths) for word in command.split()]

@@ -23,6 +23,7 @@ from ckptstore._cli.bench import _lines
 
 BENCH = [sys.executable, "-m", "ckptstore", "bench"]
 OURS = {"ckptstore", "ckptstore, NumPy"}
+RELEASED_LABELS = {"safetensors (mmap)", "safetensors (pread)", "torch.save", "torch DCP"}
 
 
 def bench(*arguments):
@@ -48,6 +49,7 @@ def test_every_installed_library_is_measured_and_nothing_is_left(place, tmp_path
     assert (report["path"], report["framework"], report["rounds"]) == (str(place), "torch", 1)
 
     results = report["results"]
+    assert set(results) >= RELEASED_LABELS
     for label in OURS:
         assert set(results[label]) == set(trials.TITLES)
     for peer in contenders.PEERS:
