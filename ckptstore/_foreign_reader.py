@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from typing import Any, Iterable, Sequence
+from typing import Any, ContextManager, Iterable, Sequence
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from ._tree import containers, nodes
 from ._tree.encoding import Array, encode_state
 from ._tree.names import NAMES_TOO_LONG, names_fit
 
+_HELD_FILES = 64  # as kMaxHeldShards. The core opens any others anew for each read
+
 
 def _explain(value: Any) -> Array:
     if isinstance(value, np.ndarray):
@@ -41,20 +43,28 @@ class ForeignReader(Reader):
         self._infos: dict[str, TensorInfo] = {}
         self._rows: dict[int, int] = {}
         self._plain_rows: dict[int, int] = {}
+        self._plain_paths: dict[str, int] = {}  # with their numbers in the core
+        self._reopened: dict[int, str] = {}  # the path of each row whose file is not held
         self._plain: _core.PlainFiles | None = _core.PlainFiles(path.location.storage)
         self._last_read: tuple[int, NDArray] | None = None
-        with contextlib.ExitStack() as stack, blaming(path):
-            self._contents = format.read(path, stack)
-            self.notes = self._contents.notes
-            if not names_fit(self._contents.state, containers.take_apart):
-                raise Damaged(NAMES_TOO_LONG)
-            try:
-                self._tree, sources = encode_state(self._contents.state, _explain)
-            except UnsupportedStateError as error:
-                raise ConversionError(f"{printable(self.path)} cannot be read: {error}") from None
-            for name, _, _, tensor in sources:
-                self._add(name, tensor if isinstance(tensor, LazyTensor) else _explain(tensor).data)
+        with contextlib.ExitStack() as stack:
+            with path.versions.unchanged(), blaming(path):
+                self._contents = format.read(path, stack)
+                self._tree = self._encode(self._contents.state)
             self._stack = stack.pop_all()
+        self.notes = self._contents.notes
+
+    def _encode(self, state: Any) -> bytes:
+        """Adds its tensors, and returns its tree."""
+        if not names_fit(state, containers.take_apart):
+            raise Damaged(NAMES_TOO_LONG)
+        try:
+            tree, sources = encode_state(state, _explain)
+        except UnsupportedStateError as error:
+            raise ConversionError(f"{printable(self.path)} cannot be read: {error}") from None
+        for name, _, _, tensor in sources:
+            self._add(name, tensor if isinstance(tensor, LazyTensor) else _explain(tensor).data)
+        return tree
 
     def _add(self, name: str, tensor: Any) -> None:
         row = self._rows.setdefault(id(tensor), len(self._tensors))
@@ -65,6 +75,13 @@ class ForeignReader(Reader):
                 file, offset = tensor.extent
                 self._plain_rows[row] = len(self._plain_rows)
                 self._files.add(name, tensor.item_size, tensor.shape, file.location.key, offset)
+                if self._plain_paths.setdefault(str(file), len(self._plain_paths)) >= _HELD_FILES:
+                    self._reopened[row] = str(file)
+
+    def _unchanged(self, infos: Iterable[TensorInfo]) -> ContextManager[None]:
+        """Goes around each read by the core."""
+        paths = {self._reopened[info.row] for info in infos if info.row in self._reopened}
+        return self._source.versions.unchanged(paths)
 
     @functools.cached_property
     def manifest(self) -> _core.Manifest:  # type: ignore[override]
@@ -140,7 +157,9 @@ class ForeignReader(Reader):
         native_report, advance = self._reports(infos, report)
         plain = [each for each in zip(infos, dtypes) if each[0].row in self._plain_rows]
         rows = [self._plain_rows[info.row] for info, _ in plain]
-        loaded = iter(self._files.load(rows, [d for _, d in plain], self._threads, native_report))
+        kinds = [dtype for _, dtype in plain]
+        with self._unchanged(infos):
+            loaded = iter(self._files.load(rows, kinds, self._threads, native_report))
         arrays = []
         for info, dtype in zip(infos, dtypes):
             if info.row in self._plain_rows:
@@ -157,7 +176,8 @@ class ForeignReader(Reader):
         native_report, advance = self._reports([info for info, _ in targets], report)
         rows = self._plain_rows
         plain = tuple((rows[info.row], None, data) for info, data in targets if info.row in rows)
-        self._files.read(plain, self._threads, native_report)
+        with self._unchanged(info for info, _ in targets):
+            self._files.read(plain, self._threads, native_report)
         for info, data in targets:
             if info.row not in rows:
                 array = self._read_whole(info)
@@ -172,7 +192,8 @@ class ForeignReader(Reader):
         tensor = self._tensors[info.row]
         if info.row in self._plain_rows:
             item = self._plain_rows[info.row], [axis.start for axis in block], array
-            self._files.read((item,), self._threads, report)
+            with self._unchanged([info]):
+                self._files.read((item,), self._threads, report)
             return
         if tensor.read_block is not None:
             with blaming(self._source, info.name):

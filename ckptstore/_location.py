@@ -31,6 +31,21 @@ class Location:
     def child(self, name: str) -> Location:
         return Location(os.path.join(self.path, name), self.storage)
 
+    @property
+    def parent(self) -> Location:
+        """A root, such as /, s3://bucket or memory://, is its own."""
+        above = self.path.rpartition("/")[0]
+        if above.endswith(":/") and above != "memory:/":
+            return self
+        is_root = not above or above.endswith((":/", "://"))
+        return Location(above + "/" if is_root else above, self.storage)
+
+    def opening_once(self) -> Location:
+        """The same URL, in a storage where all opens of a file share the first."""
+        from ._urls import opening_once
+
+        return Location(self.path, opening_once(self.storage))
+
     def names(self) -> list[str]:
         return _core.list_directory(self.storage, self.key)
 

@@ -3,34 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 from typing import Any
 
 from . import _formats
 from ._arguments import thread_count
-from ._errors import CheckpointNotFoundError
+from ._errors import CheckpointNotFoundError, StorageError
 from ._files.paths import StoredPath
 from ._foreign_reader import ForeignReader
 from ._formats import backups
 from ._formats.base import Contents, LazyTensor
-from ._location import StorageOptions, Where, locate
+from ._location import Location, StorageOptions, Where, locate
 from ._native_reader import NativeReader
 from ._reader import Reader
 from ._tree import nodes
 from ._tree.encoding import Symbol
+
+_TRIES = 5  # to open a file that another process keeps replacing
 
 
 def open_reader(
     path: Where, threads: int | None = None, storage_options: StorageOptions = None
 ) -> Reader:
     location = locate(path, storage_options, keep_last_link=True)
+    for _ in range(_TRIES - 1):
+        try:
+            return _open(location, threads)
+        except StorageError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return _open(location, threads)
+
+
+def _open(location: Location, threads: int | None) -> Reader:
     try:
         return NativeReader(location, threads)
     except CheckpointNotFoundError:
         # Our shards are safetensors files, and must not pass for a checkpoint without their index.
         if location.survey()[0] in ("unfinished", "orphaned"):
             raise
-        foreign = backups.to_read(StoredPath(location).for_reading())
-        found = _formats.recognise(foreign)
+        foreign = backups.to_read(StoredPath(location).pinned())
+        with foreign.versions.unchanged():
+            found = _formats.recognise(foreign)
         if found is None:
             raise
     return ForeignReader(foreign, found, thread_count(threads))

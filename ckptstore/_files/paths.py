@@ -15,6 +15,7 @@ from .._location import Location
 from .damage import Damaged
 from .read_ahead import ReadAhead
 from .streams import FileRange, NewFile
+from .versions import AnyVersions, Versions
 
 Answer = TypeVar("Answer")
 
@@ -31,10 +32,20 @@ class StoredPath:
     location: Location
     # What the storage has said so far, shared by the paths that derive from one `for_reading`.
     _answers: dict[tuple[Any, str], Any] | None = field(default=None, compare=False, repr=False)
+    versions: Versions = field(default=AnyVersions(), compare=False, repr=False)
 
     def for_reading(self) -> StoredPath:
         """Asks each question of a remote storage only once, and so does not see later changes."""
-        return self if self.is_local else StoredPath(self.location, self._answers or {})
+        return self if self.is_local or self._answers is not None else StoredPath(self.location, {})
+
+    def pinned(self) -> StoredPath:
+        """As `for_reading`, and a file gives the bytes of its first open, or fails with ESTALE."""
+        if self.is_local:  # holding every file open could take more descriptors than there are
+            return StoredPath(self.location, versions=Versions())
+        return StoredPath(self.location.opening_once()).for_reading()
+
+    def _at(self, location: Location) -> StoredPath:
+        return StoredPath(location, self._answers, self.versions)
 
     def __str__(self) -> str:
         return self.location.path
@@ -45,7 +56,7 @@ class StoredPath:
     def __truediv__(self, name: str) -> StoredPath:
         if not all(map(is_file_name, name.split("/"))):
             raise Damaged(f"it names {name!r}, which is no file in its directory")
-        return StoredPath(self.location.child(name), self._answers)
+        return self._at(self.location.child(name))
 
     @property
     def is_local(self) -> bool:
@@ -61,13 +72,7 @@ class StoredPath:
 
     @property
     def parent(self) -> StoredPath:
-        """A root, such as / or s3://bucket, is its own."""
-        above = str(self).rpartition("/")[0]
-        if above.endswith(":/"):
-            return self
-        is_root = not above or above.endswith("://")
-        location = Location(above + "/" if is_root else above, self.location.storage)
-        return StoredPath(location, self._answers)
+        return self._at(self.location.parent)
 
     def relative_to(self, directory: StoredPath) -> str:
         return str(self)[len(str(directory)) :].lstrip("/")
@@ -84,7 +89,9 @@ class StoredPath:
 
     def _status(self) -> tuple[bool, float] | None:
         listed = self._answers and self._answers.get((_names_in, str(self.parent)))
-        return None if listed and self.name not in listed else self._ask(_core.file_status)
+        if listed and self.name not in listed and self.parent != self:
+            return None
+        return self._ask(_core.file_status)
 
     def exists(self) -> bool:
         """True for a link to nothing, too."""
@@ -106,7 +113,7 @@ class StoredPath:
         return None if status is None else status[1]
 
     def size(self) -> int:
-        return self.open().size
+        return self._open().size()
 
     def entries(self, pattern: str = "*") -> list[StoredPath]:
         """In order of name. Anything but a directory has none."""
@@ -122,14 +129,19 @@ class StoredPath:
     def files(self) -> list[StoredPath]:
         return [each for each in self.for_reading().walk() if each.is_file()]
 
-    def open(self) -> FileRange:
-        """Unbuffered. Raises Damaged for what is missing, or is no regular file."""
+    def _open(self) -> _core.ReadableFile:
+        self.versions.note(str(self))
         try:
-            file = self._ask(_core.ReadableFile)
+            return self._call(_core.ReadableFile)
         except CheckpointNotFoundError as error:
             raise Damaged("it is missing", self) from error
         except CorruptCheckpointError as error:
             raise Damaged(str(error), self) from error
+
+    def open(self) -> FileRange:
+        """Unbuffered. Raises Damaged for what is missing, or is no regular file."""
+        with self.versions.unchanged([str(self)]):
+            file = self._open()
         return FileRange(file if self.is_local else ReadAhead(file), 0, file.size())
 
     def read_bytes(self, most: int = -1) -> bytes:

@@ -72,11 +72,12 @@ class Arrays:
     """Every spec is made here, from the directory and a name. None is taken from a file."""
 
     def __init__(
-        self, directory: StoredPath, description: dict[str, Any], stack: contextlib.ExitStack
+        self, tree_file: StoredPath, description: dict[str, Any], stack: contextlib.ExitStack
     ) -> None:
+        self._tree_file = tree_file
         self._tensorstore = require("tensorstore", "orbax")
         self._context = new_context(self._tensorstore)
-        self._directory = directory
+        self._directory = directory = tree_file.parent
         self._is_database = (directory / MANIFEST).is_file()
         if description.get("use_ocdbt") and not self._is_database:
             raise Damaged(f"its {MANIFEST} file is missing", directory)
@@ -95,11 +96,13 @@ class Arrays:
 
     @contextlib.contextmanager
     def _as_damage(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, OSError, IndexError) as error:
-            cause = f"the data of {quoted(name)} is missing, truncated or damaged ({_cause(error)})"
-            raise Damaged(cause) from error
+        # TensorStore opens files by itself, but a new save in this place brings a new tree too.
+        with self._tree_file.versions.unchanged([str(self._tree_file)]):
+            try:
+                yield
+            except (ValueError, OSError, IndexError) as error:
+                cause = f"is missing, truncated or damaged ({_cause(error)})"
+                raise Damaged(f"the data of {quoted(name)} {cause}") from error
 
     def _store_spec(self, name: str) -> dict[str, Any]:
         if self._is_database:

@@ -130,11 +130,11 @@ def _read_tree(directory: StoredPath, stack: contextlib.ExitStack) -> Contents:
     if not file.is_file():
         if aggregate.state is None:
             raise Damaged(f"its {TREE_FILE} file is missing", directory)
-        arrays = Arrays(directory, {}, stack)
+        arrays = Arrays(directory / _AGGREGATE, {}, stack)
         return Contents(_filled(aggregate.state, [], arrays), notes=aggregate.notes)
     description = _json_of(file)
     try:
-        arrays = Arrays(directory, description, stack)
+        arrays = Arrays(file, description, stack)
         entries = [
             (
                 [_key(key) for key in entry["key_metadata"]],

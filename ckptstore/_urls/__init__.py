@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Mapping
 
 from .. import _core
@@ -11,6 +12,7 @@ from .backend import Backend
 
 # So that connections, and what a server was found to support, outlast one call.
 _storages: dict[str, _core.Storage] = {}
+_backends: dict[_core.Storage, Backend] = {}
 
 
 def _file_system_class(protocol: str) -> Any:
@@ -41,10 +43,29 @@ def open_url(url: str, storage_options: Mapping[str, Any]) -> tuple[str, _core.S
 
     token = tokenize(kind, address.private_root, sorted(storage_options.items()))
     if token not in _storages:
-        backend: type[Backend] = GenericBackend
+        backend_class: type[Backend] = GenericBackend
         if hasattr(kind, "call_s3"):
             from .s3 import S3Backend  # which needs botocore
 
-            backend = S3Backend
-        _storages[token] = _core.callback_storage(backend(kind, address, storage_options))
+            backend_class = S3Backend
+        backend = backend_class(kind, address, storage_options)
+        # Threads that race here must share one back end, since its lock orders their commits.
+        storage = _core.callback_storage(backend)
+        _backends[storage] = backend
+        if _storages.setdefault(token, storage) is not storage:
+            del _backends[storage]
     return address.url, _storages[token]
+
+
+class _OpeningOnce:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.open = functools.lru_cache(maxsize=None)(backend.open)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+
+def opening_once(storage: _core.Storage) -> _core.Storage:
+    """An open file reads one version or fails, so sharing it keeps all its readers to that one."""
+    return _core.callback_storage(_OpeningOnce(_backends[storage]))

@@ -13,8 +13,8 @@ _CREDENTIALS = re.compile(r"([^/:]*):(?![0-9]+/)([^@]*(?:@[^/@]*)*)@")
 @dataclass(frozen=True)
 class Address:
     protocol: str
-    root: str  # such as s3://bucket, or sftp://user@host
-    path: str  # empty, or starting with a slash
+    root: str  # such as s3://bucket, sftp://user@host or memory://
+    path: str  # the rest of the URL
     private_root: str = field(repr=False)  # the root as it was given
     password: str = field(repr=False)
 
@@ -39,10 +39,12 @@ class Address:
             raise ValueError(f"the URL {protocol}:// names no place. Add a bucket or a path")
         host, _, path = rest.partition("/")
         path = posixpath.normpath("/" + path.lstrip("/")).rstrip("/")
+        if not host:
+            path = path or "/"
+        elif protocol == "memory":  # which has no hosts or buckets
+            host, path = "", host + path
         root = f"{protocol}://{user}{'@' if user else ''}{host}"
-        return cls(
-            protocol, root, path if host else path or "/", f"{protocol}://{given}{host}", password
-        )
+        return cls(protocol, root, path, f"{protocol}://{given}{host}", password)
 
     def reveal(self, url: str) -> str:
         """A URL below the root, with the password that the file system may need."""

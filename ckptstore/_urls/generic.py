@@ -11,9 +11,10 @@ import datetime
 import errno
 import functools
 import posixpath
+import re
 import threading
 import time
-from typing import Any, Callable, ContextManager
+from typing import Any, ContextManager
 
 from fsspec import AbstractFileSystem
 
@@ -21,6 +22,8 @@ from .backend import Backend, NewFile, OpenFile, no_conditional_put, os_error
 from .parts import PART_SIZE, Parts
 
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
+# Never rewritten, and checksummed. The names are made in csrc/format/file_names.cpp.
+_FILE_OF_AN_ATTEMPT = re.compile(r"ckpt-[0-9a-f]{32}[-.]")
 
 
 def _version(info: dict[str, Any]) -> list[Any]:
@@ -101,7 +104,6 @@ class GenericBackend(Backend):
         info = self._call("info", path)
         if info["type"] == "directory":
             raise os_error(errno.EISDIR)
-        read_into: Callable[[int, memoryview], None]
         read_into = functools.partial(self._read_into, path, _version(info))
         if info["size"] is None:
             raise OSError(errno.ENOTSUP, "the server does not give its size. Download it first")
@@ -117,7 +119,7 @@ class GenericBackend(Backend):
             if len(data) != end - start:
                 raise OSError(errno.ESTALE, "it has changed, or the server cannot read a range")
             view[start:end] = data
-        is_ours = posixpath.basename(path).startswith("ckpt-")  # never rewritten, and checksummed
+        is_ours = _FILE_OF_AN_ATTEMPT.match(posixpath.basename(path))
         if not is_ours and _version(self._call("info", path)) != version:
             raise OSError(errno.ESTALE, "it was replaced while it was being read. Read it again")
 

@@ -139,9 +139,10 @@ def test_formats_whose_library_does_its_own_io_are_refused_at_once(tmp_path, buc
         ckptstore.load(f"{bucket.url}/x", storage_options=bucket.options)
 
 
-def test_a_file_needs_a_name_below_the_root(tmp_path):
+def test_a_file_needs_a_name_below_the_root(tmp_path, bucket):
+    bucket.client.create_bucket(Bucket=f"{bucket.name}.pt")
     with pytest.raises(ckptstore.ConversionError, match="names a bucket or a host"):
-        ckptstore.convert(saved(tmp_path / "source", 0, 3), "memory://out.pt")
+        ckptstore.convert(tmp_path, f"{bucket.url}.pt", storage_options=bucket.options)
 
 
 def test_what_is_absent_or_truncated_is_named(tmp_path, bucket):

@@ -13,13 +13,14 @@ def url(tmp_path):
     return f"memory://{tmp_path.name}"
 
 
-def test_a_foreign_file_that_is_replaced_while_open_is_not_mixed(url, path):
+@pytest.mark.parametrize("file", ["model.safetensors", "ckpt-100.safetensors"])
+def test_a_foreign_file_that_is_replaced_while_open_is_not_mixed(url, path, file):
     def publish(value):
         ckptstore.save(path, {name: np.full(1 << 20, value) for name in "ab"})
-        ckptstore.convert(path, f"{url}/model.safetensors", force=True)
+        ckptstore.convert(path, f"{url}/{file}", force=True)
 
     publish(1)
-    with ckptstore.open(f"{url}/model.safetensors") as opened:
+    with ckptstore.open(f"{url}/{file}") as opened:
         assert opened["a"][0] == 1
         publish(2)
         with pytest.raises(ckptstore.StorageError, match="replaced"):
@@ -39,3 +40,22 @@ def test_a_server_s_io_error_is_not_taken_for_damage(url, monkeypatch):
 
 def test_a_password_is_hidden_even_if_the_user_s_name_has_an_at_sign():
     assert "secret" not in Address.parse("sftp://me@example.com:secret@localhost/run").url
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "a.npz", "folder", "torch-file"])
+def test_memory_has_no_buckets_so_an_output_can_lie_at_its_top(url, path, name):
+    options = {"folder": {"to": "safetensors"}, "torch-file": {"to": "torch"}}.get(name, {})
+    for value in (1, 2):
+        ckptstore.save(path, {"w": np.full(3, value)})
+        assert ckptstore.convert(path, url + name, force=True, **options).path == url + name
+        assert ckptstore.load(url + name)["w"].tolist() == [value] * 3
+    assert MemoryFileSystem().isfile(url + name) == (name != "folder")
+
+
+@pytest.mark.parametrize("format", ["safetensors", "popxl"])
+def test_a_foreign_directory_can_be_a_whole_bucket(bucket, path, format):
+    for value in (1, 2):
+        ckptstore.save(path, {"w": np.full(3, value)})
+        ckptstore.convert(path, bucket.url, to=format, force=True, storage_options=bucket.options)
+        with ckptstore.open(bucket.url, storage_options=bucket.options) as opened:
+            assert [array.tolist() for array in opened.values()] == [[value] * 3]
