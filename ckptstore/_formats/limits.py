@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any, Sequence
 
+import numpy as np
+
 from .._files.damage import Damaged
 from .._files.paths import StoredPath
 from .._text import quoted, size_text
 
-_MAX_RANK = 32
+_MAX_RANK = 64 if np.lib.NumpyVersion(np.__version__).major >= 2 else 32  # the most in an array
 _MAX_TENSOR_SIZE = 1 << 56
 _MAX_EXPANSION = 1100  # just past the most that deflate can do
 _ALWAYS_ALLOWED = 1 << 30
