@@ -59,8 +59,7 @@ def swap_by_copying(directory: StoredPath, moves: list[Move], old: list[StoredPa
                 backups.release(directory)
         raise
     if directory.is_local:  # such as a download of an interrupted conversion
-        for entry in (directory, *directory.walk()):
+        for entry in directory.walk():
             if entry.is_dir():
                 entry.sync()
     backups.release(directory)
-    directory.sync()

@@ -49,4 +49,5 @@ def put_back(directory: StoredPath, last: Iterable[str]) -> None:
 
 def release(directory: StoredPath) -> None:
     (directory / _MARK).remove()
+    directory.sync()  # or a power cut could bring the mark back, with half of its copy
     (directory / _COPY).remove_tree()

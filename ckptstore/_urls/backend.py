@@ -41,13 +41,13 @@ def no_conditional_put(who: str) -> OSError:
     )
 
 
-class OpenFile(NamedTuple):
+class ReadableFile(NamedTuple):
     size: int
     head: bytes  # the first bytes, if they were fetched
     read_into: Callable[[int, memoryview], None]  # fills the view from an offset
 
 
-class NewFile(Protocol):
+class WritableFile(Protocol):
     def write(self, offset: int, data: memoryview) -> None:
         """The view is valid only during the call."""
 
@@ -149,11 +149,11 @@ class Backend(abc.ABC):
     def withdraw(self, staged: str, manifest: str) -> None: ...
 
     @abc.abstractmethod
-    def open(self, path: str, head_size: int) -> OpenFile:
+    def open(self, path: str, head_size: int) -> ReadableFile:
         """A file that is no longer than `head_size` is read as it was at one moment."""
 
     @abc.abstractmethod
-    def create(self, path: str, size: int | None) -> NewFile: ...
+    def create(self, path: str, size: int | None) -> WritableFile: ...
 
     @abc.abstractmethod
     def status(self, path: str, may_be_directory: bool) -> tuple[bool, float] | None:

@@ -18,7 +18,7 @@ from typing import Any, ContextManager
 
 from fsspec import AbstractFileSystem
 
-from .backend import Backend, NewFile, OpenFile, no_conditional_put, os_error
+from .backend import Backend, ReadableFile, WritableFile, no_conditional_put, os_error
 from .parts import PART_SIZE, Parts
 
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created")
@@ -100,7 +100,7 @@ class GenericBackend(Backend):
         if self.status(path, True):
             raise os_error(errno.EEXIST)
 
-    def open(self, path: str, head_size: int) -> OpenFile:
+    def open(self, path: str, head_size: int) -> ReadableFile:
         info = self._call("info", path)
         if info["type"] == "directory":
             raise os_error(errno.EISDIR)
@@ -108,9 +108,9 @@ class GenericBackend(Backend):
         if info["size"] is None:
             raise OSError(errno.ENOTSUP, "the server does not give its size. Download it first")
         if info["size"] > head_size:
-            return OpenFile(info["size"], b"", read_into)
+            return ReadableFile(info["size"], b"", read_into)
         whole = self._call("cat_file", path)
-        return OpenFile(len(whole), whole, read_into)
+        return ReadableFile(len(whole), whole, read_into)
 
     def _read_into(self, path: str, version: list[Any], offset: int, view: memoryview) -> None:
         for start in range(0, len(view), PART_SIZE):
@@ -123,7 +123,7 @@ class GenericBackend(Backend):
         if not is_ours and _version(self._call("info", path)) != version:
             raise OSError(errno.ESTALE, "it was replaced while it was being read. Read it again")
 
-    def create(self, path: str, size: int | None) -> NewFile:
+    def create(self, path: str, size: int | None) -> WritableFile:
         with self.connection().lock:
             self._refuse_existing(path)
             file = self._call("open", path, "wb")

@@ -10,7 +10,7 @@ from typing import Any, Mapping
 
 from . import s3_commit
 from .address import Address
-from .backend import Backend, NewFile, OpenFile, os_error
+from .backend import Backend, ReadableFile, WritableFile, os_error
 from .s3_bucket import Bucket
 from .s3_uploads import Upload, abort_uploads, copy_object
 
@@ -48,17 +48,17 @@ class S3Backend(Backend):
     def _prefix(self, directory: str) -> str:
         return posixpath.join(self._key(directory), "")
 
-    def open(self, path: str, head_size: int) -> OpenFile:
+    def open(self, path: str, head_size: int) -> ReadableFile:
         key = self._key(path)
         head, size, etag = self._bucket.get(key, head_size)
         if s3_commit.is_blank(key, size):
             raise os_error(errno.ENOENT)
-        return OpenFile(size, head, functools.partial(self._read_into, key, etag))
+        return ReadableFile(size, head, functools.partial(self._read_into, key, etag))
 
     def _read_into(self, key: str, etag: str, offset: int, view: memoryview) -> None:
         self._bucket.read_into(key, etag, offset, view)
 
-    def create(self, path: str, size: int | None) -> NewFile:
+    def create(self, path: str, size: int | None) -> WritableFile:
         return Upload(self._bucket, self._key(path), size)
 
     def status(self, path: str, may_be_directory: bool) -> tuple[bool, float] | None:

@@ -5,6 +5,7 @@
 import contextlib
 import itertools
 import json
+import os
 import signal
 import uuid
 import zipfile
@@ -256,6 +257,50 @@ def test_a_failed_move_puts_the_old_files_back_for_other_libraries(
     with pytest.raises(ckptstore.StorageError):
         ckptstore.convert(saved(tmp_path / "new", 9, 6, 6, 6), f"{root}/out", force=True, **options)
     assert memory.cat(memory.find(root)) == before
+
+
+def test_a_downloaded_interruption_keeps_its_copy_until_the_new_output_is_durable(
+    tmp_path, monkeypatch
+):
+    out, old, new = tmp_path / "out", saved(tmp_path / "old", 0, 6), saved(tmp_path / "new", 9, 6)
+    ckptstore.convert(old, out / ".ckptstore-replaced", to="popxl")
+    (out / ".ckptstore-replacing").touch()
+    assert values_at(out) == values_at(old)
+    events = []
+
+    def recording(name, real):
+        def call(storage, *paths):
+            events.append((name, os.path.relpath(os.fsdecode(paths[-1]), out)))
+            return real(storage, *paths)
+
+        return call
+
+    for name in ("replace_file", "sync_directory", "remove_file"):
+        monkeypatch.setattr(_core, name, recording(name, getattr(_core, name)))
+    ckptstore.convert(new, out, to="popxl", force=True)
+    moved = max(i for i, (name, _) in enumerate(events) if name == "replace_file")
+    unmarked = events.index(("remove_file", ".ckptstore-replacing"))
+    assert {("sync_directory", "."), ("sync_directory", "model")} <= set(events[moved:unmarked])
+    assert events[unmarked + 1] == ("sync_directory", ".")  # before any of the copy goes
+    assert values_at(out) == values_at(new) and not list(out.glob(".ckptstore*"))
+
+
+@pytest.mark.parametrize("source_is_url", [False, True])
+def test_like_can_be_a_url(tmp_path, bucket, source_is_url):
+    weight, bias = np.arange(6, dtype="f4").reshape(2, 3), np.ones(2, "f4")
+    theirs = tmp_path / "theirs"
+    ckptstore.save(tmp_path / "torch", {"fc.weight": weight, "fc.bias": bias})
+    ckptstore.save(
+        tmp_path / "flax", {"params": {"fc": {"kernel": 0 * weight.T, "bias": 0 * bias}}}
+    )
+    ckptstore.convert(tmp_path / "torch", theirs / "in.pt")
+    ckptstore.convert(tmp_path / "flax", theirs / "like.msgpack")
+    url = upload(bucket, theirs)
+    source = f"{url if source_is_url else theirs}/in.pt"
+    out = f"{url}/out.msgpack"
+    ckptstore.convert(source, out, like=f"{url}/like.msgpack", storage_options=bucket.options)
+    expected = {"params": {"fc": {"kernel": weight.T.copy(), "bias": bias}}}
+    assert_same(ckptstore.load(out, storage_options=bucket.options), expected)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from support import assert_same
 
 import ckptstore
 from ckptstore._location import locate
-from ckptstore._urls import s3_uploads
+from ckptstore._urls import s3_bucket, s3_uploads
 
 OLD = {"w": np.arange(6.0)}
 NEW = {"w": np.ones(100_000)}
@@ -156,6 +156,26 @@ def test_the_upload_of_a_dead_save_is_aborted_with_its_files(url, bucket, proxy)
     assert len(uploads_in(bucket, keys)) == 1
     take_for_dead(url, bucket)
     assert bucket.keys() == [] and uploads_in(bucket, keys) == []
+
+
+def test_a_dead_save_s_copies_are_aborted_and_nobody_else_s(bucket, monkeypatch):
+    """A copy on the server has no object until it ends, so only a listing by prefix finds it."""
+    dead, live = (f"ckpt-{digit * 32}" for digit in "01")
+    places = (f"step-1/{dead}", f"step-1/{live}", f"step-10/{dead}")
+    keys = [f"run/{place}-00000-00000.safetensors" for place in places]
+    for key in keys:
+        bucket.client.create_multipart_upload(Bucket=bucket.name, Key=key)
+    bucket.client.put_object(Bucket=bucket.name, Key=f"run/step-1/{dead}.staged")
+    call = s3_bucket.Bucket.call
+
+    def as_on_amazon(self, operation, **fields):  # MinIO takes the prefix for a whole key
+        if operation != "list_multipart_uploads":
+            return call(self, operation, **fields)
+        return {"Uploads": uploads_in(bucket, [k for k in keys if k.startswith(fields["Prefix"])])}
+
+    monkeypatch.setattr(s3_bucket.Bucket, "call", as_on_amazon)
+    take_for_dead(f"{bucket.url}/run/step-1", bucket)
+    assert [upload["Key"] for upload in uploads_in(bucket, keys)] == keys[1:]
 
 
 def test_a_body_that_breaks_off_is_fetched_again(url, bucket, proxy):
