@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import json
 from typing import Any, Callable, Iterable, NamedTuple, Sequence, Union
 
 import numpy as np
@@ -11,15 +9,13 @@ import numpy as np
 from .._errors import Refusal, UnsupportedStateError
 from .._memory import HostData, Spread
 from .._text import quoted
-from . import containers, values
+from . import containers, json_text, values
 from .containers import Container
 from .names import child_names, rank_name
 from .wrappers import PerRank
 
 MAX_DEPTH = 200
 MAX_INLINE_BYTES = 4096
-# From this many children, a container is worth handling by column.
-MIN_RUN = 8
 
 
 class Array(NamedTuple):
@@ -88,7 +84,7 @@ class Encoder:
         return self
 
     def tree(self) -> bytes:
-        return _to_json(self._root)
+        return json_text.dumps(self._root)
 
     def encode(self, value: Any, name: str, depth: int, inline: str | None) -> Any:
         """`inline` names the place, if it is one that cannot hold tensors."""
@@ -160,16 +156,16 @@ class Encoder:
         if kind in containers.SETS:
             inline = "a set"
         names = child_names(name, keys, len(children))
-        run = None if inline or len(children) < MIN_RUN else self._explain_all(children)
-        stored_children: list[Any] = []
+        # A rank's own nodes travel to rank 0 as plain JSON.
+        may_run = len(children) >= json_text.MIN_RUN and not inline and self.sources is not self.own
+        run = self._explain_all(children) if may_run else None
+        stored_children: Any = []
         if run is None:
             for child, child_name in zip(children, names):
                 stored_children.append(self.encode(child, child_name, depth, inline))
         else:
             self.sources += zip(names, run.dtypes, run.item_sizes, run.data)
-            stored_children += zip(
-                itertools.repeat("tensor"), names, itertools.repeat(run.framework)
-            )
+            stored_children = json_text.Run(names, run.framework)
         node: list[Any] = [kind, stored_keys, stored_children]
         options = containers.options_of(value, kind)
         if options:
@@ -179,10 +175,6 @@ class Encoder:
         return node
 
 
-def _to_json(node: Any) -> bytes:
-    return json.dumps(node, separators=(",", ":"), check_circular=False).encode("ascii")
-
-
 def encode_state(state: Any, explain: Explain) -> tuple[bytes, list[Source]]:
     """The tree and the tensors of a state that does not span ranks."""
     encoded = Encoder(explain).encode_root(state)
@@ -190,4 +182,4 @@ def encode_state(state: Any, explain: Explain) -> tuple[bytes, list[Source]]:
 
 
 def encode_metadata(metadata: Any, explain: Explain) -> bytes:
-    return _to_json(Encoder(explain).encode(metadata, "metadata", 0, "metadata"))
+    return json_text.dumps(Encoder(explain).encode(metadata, "metadata", 0, "metadata"))

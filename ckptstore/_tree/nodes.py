@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import struct
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 
 from .._errors import Refusal
-from . import containers, values
-from .encoding import MIN_RUN, Symbol, check_depth
+from . import containers, json_text, values
+from .encoding import Symbol, check_depth
 from .names import child_names
 
 BYTES_KINDS = {"bytes": bytes, "bytearray": bytearray}
@@ -72,29 +71,17 @@ def _parse_inline(stored: Any, depth: int) -> Any:
     return stored if type(stored) is str else build(_parse(stored, depth), _inline_leaf)
 
 
-def _as_run(stored: list[Any]) -> TensorRun | None:
-    try:
-        if len(stored) < MIN_RUN or set(map(list.__len__, stored)) != {3}:
-            return None
-    except TypeError:  # a child is not a list
-        return None
-    fields = list(itertools.chain.from_iterable(stored))
-    tags, names, frameworks = fields[::3], fields[1::3], fields[2::3]
-    is_run = (
-        tags.count("tensor") == frameworks.count(frameworks[0]) == len(stored)
-        and type(frameworks[0]) is str
-        and set(map(type, names)) == {str}
-    )
-    return TensorRun(names, frameworks[0]) if is_run else None
-
-
 def _parse_branch(stored: list[Any], depth: int) -> Node:
     check_depth(depth + 1)
     kind, keys, stored_children, *rest = stored
-    if type(stored_children) is not list:
-        raise ValueError("a container has no list of children")
     options = {k: _parse_inline(v, depth + 1) for k, v in rest[0].items()} if rest else {}
-    children = _as_run(stored_children) or [_parse(child, depth + 1) for child in stored_children]
+    children: Sequence[Node]
+    if type(stored_children) is json_text.Run:
+        children = TensorRun(stored_children.names, stored_children.framework)
+    elif type(stored_children) is list:
+        children = [_parse(child, depth + 1) for child in stored_children]
+    else:
+        raise ValueError("a container has no list of children")
     if kind in containers.SEQUENCES | containers.SETS:
         keys = None
     else:
@@ -112,8 +99,10 @@ def _parse_branch(stored: list[Any], depth: int) -> Node:
 
 def _flat(stored: Any) -> Any:
     """Refuses all but a JSON scalar, or a list or object of them."""
-    parts = stored.values() if type(stored) is dict else stored if type(stored) is list else ()
-    if any(type(part) in (list, dict) for part in parts):
+    parts = (
+        stored.values() if type(stored) is dict else stored if type(stored) is list else [stored]
+    )
+    if not values.JSON_SCALARS.issuperset(map(type, parts)):
         raise ValueError("a symbol or an option is nested")
     return stored
 
@@ -148,7 +137,7 @@ def parse_metadata(text: bytes) -> dict[Any, Any]:
 
 def _checked(parser: Callable[[Any, int], Any], text: bytes) -> Any:
     try:
-        return parser(json.loads(text), 0)
+        return parser(json_text.loads(text), 0)
     except (
         *(ValueError, TypeError, LookupError, AttributeError, OverflowError),
         *(RecursionError, SyntaxError, struct.error, Refusal),
@@ -175,7 +164,11 @@ def walk(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
     while pending:
         name, node = pending.pop()
         yield name, node
-        if isinstance(node, Branch):
+        if not isinstance(node, Branch):
+            continue
+        if isinstance(node.children, TensorRun):
+            yield from named_children(node, name)
+        else:
             pending.extend(reversed(list(named_children(node, name))))
 
 

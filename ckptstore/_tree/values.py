@@ -61,6 +61,8 @@ def _encode_path(path: pathlib.PurePath) -> Any:
     return [_PATHS[type(path)], _encode_text(str(path))]
 
 
+JSON_SCALARS = frozenset({type(None), bool, int, float, str})
+
 _ENCODERS: dict[type, Callable[[Any], Any]] = {
     type(None): lambda value: value,
     bool: lambda value: value,
@@ -96,6 +98,6 @@ def encoder_of(value: Any) -> Callable[[Any], Any] | None:
 def decode(node: Any) -> Any:
     if type(node) is list:
         return _DECODERS[node[0]](*node[1:])
-    if type(node) is dict:
-        raise ValueError("a node is a JSON object")
+    if type(node) not in JSON_SCALARS:
+        raise ValueError("a node is of no known kind")
     return node

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import json
 import os
 import weakref
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from support import assert_same, round_trip
 
 import ckptstore
+from ckptstore._tree import json_text
 
 
 def arrays(count=20, dtypes=("f4", "i2", "bool")):
@@ -45,6 +47,53 @@ def test_keys_keep_their_order_and_types(path):
     state = collections.OrderedDict(zip(keys, arrays()))
     assert_same(round_trip(path, state), state)
     assert list(ckptstore.load(path, select=["z", "b"])) == ["z", "b"]
+
+
+PIECES = [
+    '"',
+    "\\",
+    "]]",
+    '"]]',
+    '[["tensor",',
+    '[["tensor"]]',
+    '","numpy"],["tensor","',
+    "NaN",
+    "é",
+]
+TEXTS = st.lists(st.sampled_from([*PIECES, "a", "tensor", "numpy"]), max_size=3).map("".join)
+FRAMEWORKS = st.sampled_from(["numpy", "torch", "jax"])
+TENSORS = st.tuples(st.just("tensor"), TEXTS, FRAMEWORKS).map(list)
+RUNS = st.builds(json_text.Run, st.lists(TEXTS, min_size=7, max_size=9), FRAMEWORKS)
+
+
+def spelt_out(node):
+    if isinstance(node, json_text.Run):
+        return [["tensor", name, node.framework] for name in node.names]
+    return list(map(spelt_out, node)) if isinstance(node, list) else node
+
+
+@given(
+    st.recursive(
+        TEXTS | TENSORS,
+        lambda nodes: st.tuples(st.just("list"), st.none(), RUNS | st.lists(nodes)).map(list),
+        max_leaves=12,
+    )
+)
+def test_runs_are_ordinary_json_whatever_their_names(tree):
+    text = json_text.dumps(tree)
+    assert text.decode() == json.dumps(spelt_out(tree), separators=(",", ":"))
+    assert spelt_out(json_text.loads(text)) == spelt_out(tree)
+
+
+@pytest.mark.parametrize("odd_one", [["tensor", "b", "torch"], ["tensor", "b", "numpy", {}], "b"])
+@pytest.mark.parametrize("position", [0, 10, 20])
+def test_a_run_with_another_node_in_it_is_not_a_run(odd_one, position):
+    children = [["tensor", "a", "numpy"]] * 20
+    assert json_text.loads(json.dumps(children, separators=(",", ":")).encode()) == json_text.Run(
+        ["a"] * 20, "numpy"
+    )
+    children.insert(position, odd_one)
+    assert json_text.loads(json.dumps(children, separators=(",", ":")).encode()) == children
 
 
 def test_ties_hold_within_and_across_containers(path):

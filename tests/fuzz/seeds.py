@@ -93,10 +93,11 @@ def tree(scratch):
         ["symbol", "torch", "Size", [1, 2]],
         ["OrderedDict", ["x"], [1], {"_metadata": ["dict", [], []]}],
         ["ranks", None, [1, 2]],
+        ["list", None, [["tensor", name, "numpy"] for name in "abababab"]],
         ["pytree", [0], [None], {"class": "State"}],
     ]
     for node in others:
-        yield json.dumps(["dict", ["key"], [node]]).encode()
+        yield json.dumps(["dict", ["key"], [node]], separators=(",", ":")).encode()
 
 
 def pickles(scratch):
