@@ -90,7 +90,7 @@ std::vector<std::shared_ptr<std::byte>> load_tensors(const TensorFiles& files,
 
   std::vector<std::shared_ptr<std::byte>> results(tensors.size());
   std::vector<Read> reads;
-  reads.reserve(tensors.size());
+  reserve_large(reads, tensors.size());
   std::shared_ptr<Slab> slab;
   for (const size_t i : order) {
     const Tensor& tensor = tensors[i];

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "util/buffer.h"
 #include "util/sizes.h"
 #include "util/sorting.h"
 
@@ -101,8 +102,8 @@ std::byte* PlannedChunk::data_place() const {
 ReadPlan::ReadPlan(const std::vector<Read>& reads, uint64_t chunk_size, uint64_t longest_run) {
   size_t most_transfers = 0;
   for (const Read& read : reads) most_transfers += read.tensor->pieces.size();
-  transfers.reserve(most_transfers);  // chunks point at them
-  chunks.reserve(most_transfers);
+  reserve_large(transfers, most_transfers);  // chunks point at them
+  reserve_large(chunks, most_transfers);
   for (const Read& read : reads) {
     if (!fits_within(read.box, read.tensor->shape)) {
       throw std::invalid_argument("the box to read lies outside '" + read.tensor->name + "'");

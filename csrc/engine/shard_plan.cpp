@@ -4,6 +4,7 @@
 
 #include "format/limits.h"
 #include "format/shard_header.h"
+#include "util/buffer.h"
 #include "util/error.h"
 #include "util/sorting.h"
 
@@ -64,7 +65,7 @@ void check_shard_count(uint64_t count) {
 std::vector<PlannedPiece> plan_pieces(ShardPlan& plan, const std::vector<Source>& sources) {
   std::vector<PlannedPiece> pieces;
   pieces.reserve(sources.size());
-  plan.tensors.reserve(sources.size());
+  reserve_large(plan.tensors, sources.size());
   for (const Source& source : sources) {
     const Tensor& tensor =
         plan.tensors.emplace_back(cut_into_pieces(source, plan.shard_size, plan.chunk_size));

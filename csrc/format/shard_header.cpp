@@ -1,8 +1,11 @@
 #include "format/shard_header.h"
 
+#include <array>
+#include <charconv>
 #include <cstring>
 
 #include "format/json.h"
+#include "util/buffer.h"
 #include "util/sizes.h"
 
 namespace ckptstore {
@@ -26,7 +29,9 @@ std::string entry_name(const Tensor& tensor, const Box& box) {
 
 void append_item(std::string& list, uint64_t number) {
   if (list.back() != '[') list += ',';
-  list += std::to_string(number);
+  std::array<char, 20> digits{};
+  list.append(digits.data(),
+              std::to_chars(digits.begin(), digits.end(), number).ptr - digits.data());
 }
 
 }  // namespace
@@ -34,7 +39,7 @@ void append_item(std::string& list, uint64_t number) {
 std::string encode_shard_header(const std::vector<ShardEntry>& entries) {
   // As text, since a document of many small tensors takes longer to build than they do to write.
   std::string header = std::string(sizeof(uint64_t), '\0') + "{";
-  header.reserve(kUsualEntrySize * entries.size() + kBlockSize);
+  reserve_large(header, kUsualEntrySize * entries.size() + kBlockSize);
   uint64_t offset = 0;
   for (const auto& [tensor, piece] : entries) {
     if (header.back() != '{') header += ',';

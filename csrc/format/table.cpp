@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "format/limits.h"
+#include "util/buffer.h"
 #include "util/error.h"
 #include "util/sorting.h"
 
@@ -18,6 +19,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 
 constexpr uint64_t kRawCodec = 0;
 constexpr uint64_t kPlanesCodec = 1;
+constexpr size_t kUsualRecordSize = 96;
 using RecordOffset = uint32_t;
 
 void put_number(std::string& out, uint64_t value) {
@@ -126,6 +128,8 @@ std::string encode_table(const std::vector<Tensor>& tensors, uint64_t chunk_size
   std::string dtypes;
   std::string offsets;
   std::string records;
+  offsets.reserve(tensors.size() * sizeof(RecordOffset));
+  reserve_large(records, tensors.size() * kUsualRecordSize);
   DTypeNames dtype_names(tensors.size(), ErrorKind::kLimit);
   for (const size_t position : order) {
     const Tensor& tensor = tensors[position];
@@ -152,7 +156,8 @@ std::string encode_table(const std::vector<Tensor>& tensors, uint64_t chunk_size
   put_number(table, dtype_numbers.size());
   table += dtypes;
   put_number(table, tensors.size());
-  return table.append(offsets).append(records);
+  table.append(offsets).append(records);
+  return table;
 }
 
 class Table::Cursor {
@@ -304,7 +309,7 @@ Tensor Table::tensor(uint64_t row) const {
 
 Selection Table::select(const std::vector<std::string_view>& names) const {
   Selection selection;
-  selection.tensors.reserve(std::min<uint64_t>(names.size(), rows_));
+  reserve_large(selection.tensors, std::min<uint64_t>(names.size(), rows_));
   selection.rows.reserve(selection.tensors.capacity());
   selection.positions.reserve(names.size());
   std::vector<ByteRange> ranges;

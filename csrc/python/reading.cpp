@@ -32,7 +32,7 @@ py::list load_rows(const TensorFiles& files, const std::vector<uint64_t>& rows,
                    const std::vector<py::dtype>& dtypes, size_t threads, py::handle progress) {
   const Workers workers = to_workers(threads, progress);
   std::vector<Tensor> tensors;
-  tensors.reserve(rows.size());
+  reserve_large(tensors, rows.size());
   const auto memory = without_gil([&] {
     for (const uint64_t row : rows) tensors.push_back(files.tensor(row));
     return load_tensors(files, tensors, workers);
@@ -45,8 +45,9 @@ py::list load_rows(const TensorFiles& files, const std::vector<uint64_t>& rows,
 void read_boxes(const TensorFiles& files, const py::tuple& items, size_t threads,
                 py::handle progress) {
   std::vector<Tensor> tensors;
-  tensors.reserve(items.size());  // reads point at them
+  reserve_large(tensors, items.size());  // reads point at them
   std::vector<Read> reads;
+  reserve_large(reads, items.size());
   for (const py::handle item : items) {
     const auto fields = item.cast<py::tuple>();
     const Tensor& tensor = tensors.emplace_back(files.tensor(fields[0].cast<uint64_t>()));

@@ -6,6 +6,7 @@
 #include "engine/save.h"
 #include "engine/snapshot.h"
 #include "python/convert.h"
+#include "util/buffer.h"
 
 namespace ckptstore::python {
 namespace {
@@ -21,7 +22,7 @@ Fetch to_fetch(py::handle fetch) {
 // and the tensor's shape.
 Sources to_sources(const py::tuple& items) {
   Sources sources{{}, items};
-  sources.list.reserve(items.size());
+  reserve_large(sources.list, items.size());
   for (const py::handle item : items) {
     const auto fields = item.cast<py::tuple>();
     Source& source = sources.list.emplace_back();

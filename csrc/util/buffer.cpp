@@ -21,6 +21,15 @@ constexpr int kDiscardAdvice = MADV_FREE;
 
 }  // namespace
 
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] uint64_t size) {
+#ifdef MADV_HUGEPAGE
+  const uint64_t padding = round_up(address_of(memory), kHugePageSize) - address_of(memory);
+  if (size < padding + kHugePageSize) return;
+  madvise(static_cast<std::byte*>(memory) + padding, round_down(size - padding, kHugePageSize),
+          MADV_HUGEPAGE);
+#endif
+}
+
 Buffer::Buffer(uint64_t size) : size_(size) {
   if (!is_mapped()) {
     allocation_ = {operator new(size, kAlignment), [](void* p) { operator delete(p, kAlignment); }};
@@ -33,9 +42,7 @@ Buffer::Buffer(uint64_t size) : size_(size) {
   allocation_ = {mapping, [length](void* p) { munmap(p, length); }};
   const uint64_t padding = round_up(address_of(mapping), kHugePageSize) - address_of(mapping);
   data_ = static_cast<std::byte*>(mapping) + padding;
-#ifdef MADV_HUGEPAGE
-  madvise(data_, size, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(data_, size);
 }
 
 bool Buffer::is_mapped() const { return size_ >= kDirectThreshold; }

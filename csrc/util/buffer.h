@@ -30,4 +30,14 @@ class Buffer {
   uint64_t size_ = 0;
 };
 
+// Asks for huge pages for whichever whole ones lie in a range that has not been touched yet.
+void prefer_huge_pages(void* memory, uint64_t size);
+
+// For a list with an item for each tensor, whose page faults would cost more than filling it.
+template <class List>
+void reserve_large(List& list, size_t count) {
+  list.reserve(count);
+  prefer_huge_pages(list.data(), count * sizeof(typename List::value_type));
+}
+
 }  // namespace ckptstore
