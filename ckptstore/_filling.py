@@ -47,12 +47,12 @@ def total_size(fills: Sequence[Fill]) -> int:
 def _read(
     reader: Reader, fills: Sequence[Fill], memory: Sequence[HostData | None], progress: Progress
 ) -> None:
-    whole = [(each, data) for each, data in zip(fills, memory) if each.block is None]
     boxes = [(each, data) for each, data in zip(fills, memory) if each.block is not None]
-    report = progress.part(total_size([each for each, _ in whole]))
-    reader.read_into([(each.info, data) for each, data in whole], report)
+    boxes_size = total_size([each for each, _ in boxes])
+    whole = ((each.info, data) for each, data in zip(fills, memory) if each.block is None)
+    reader.read_into(whole, progress.part(total_size(fills) - boxes_size))
     if boxes:
-        report = progress.part(total_size([each for each, _ in boxes]))
+        report = progress.part(boxes_size)
         reader.read_blocks_into([(f.info, f.block or (), data) for f, data in boxes], report)
 
 

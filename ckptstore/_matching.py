@@ -79,9 +79,8 @@ class Match:
     ) -> None:
         self._reader = reader
         self._group = group
-        self.left_alone: list[
-            str
-        ] = []  # each an optional PerRank, saved on another number of ranks
+        # Each an optional PerRank, saved on another number of ranks.
+        self.left_alone: list[str] = []
         self.new_arrays = NewArrays(reader)
         self.loads: list[Load] = []
         self.missing: list[str] = []
@@ -124,6 +123,8 @@ class Match:
     def _match(self, target: Any, name: str, depth: int) -> Result:
         try:
             check_depth(depth)
+            if framework := _frameworks.of_known_array(target):
+                return self._match_array(target, framework, name)
             if isinstance(target, Whole):
                 return self._take_whole(target, name)
             if values.encoder_of(target):
@@ -300,7 +301,7 @@ class Match:
         if all(info.shape):
             entry = name, info, destination
             twin_name, twin, _ = self._fills.setdefault((info.dtype, destination.identity), entry)
-            if not self._have_equal_data(twin, info):
+            if twin.row != info.row and not self._have_equal_data(twin, info):
                 self.mismatched[name] = (
                     f"the target ties it to {quoted(twin_name)}, "
                     "and the checkpoint has different values for the two"
@@ -309,4 +310,4 @@ class Match:
 
     def _have_equal_data(self, a: TensorInfo, b: TensorInfo) -> bool:
         pairs = zip(self._reader.blocks(a), self._reader.blocks(b))
-        return a.row == b.row or all(x.tobytes() == y.tobytes() for x, y in pairs)
+        return all(x.tobytes() == y.tobytes() for x, y in pairs)

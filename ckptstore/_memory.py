@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import types
 from typing import (
     TYPE_CHECKING,
@@ -61,10 +62,7 @@ def identity_of(data: HostData) -> Hashable:
 
 
 def element_count(shape: Sequence[int]) -> int:
-    count = 1
-    for length in shape:
-        count *= length
-    return count
+    return math.prod(shape)
 
 
 def block_shape(block: Block) -> Shape:

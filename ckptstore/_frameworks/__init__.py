@@ -51,8 +51,13 @@ def _imported() -> Iterator[Framework]:
     return (named(name) for name in NAMES if sys.modules.get(name))
 
 
+def of_known_array(value: Any) -> Framework | None:
+    """Quickly, if an array of its type has been seen before."""
+    return _by_array_type.get(type(value))
+
+
 def of_array(value: Any) -> Framework | None:
-    found = _by_array_type.get(type(value))
+    found = of_known_array(value)
     if type(value) is Sharded:
         inner = of_array(value.array)
         return inner and ShardedArrays(inner)

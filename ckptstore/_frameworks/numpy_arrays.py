@@ -21,7 +21,9 @@ def stored_dtype(dtype: DType) -> tuple[str, DType]:
 
 
 def check_no_repeats(shape: Shape, strides: Shape) -> None:
-    if any(length > 1 and stride == 0 for length, stride in zip(shape, strides)) and all(shape):
+    if 0 not in strides or 0 in shape:
+        return
+    if any(length > 1 and stride == 0 for length, stride in zip(shape, strides)):
         raise Refusal("it is a broadcast view, whose elements share memory. Pass a copy of it")
 
 
