@@ -3,7 +3,6 @@ from __future__ import annotations
 import fnmatch
 import itertools
 import re
-import warnings
 from typing import Any, Iterable
 
 from . import _collector, _frameworks
@@ -17,6 +16,7 @@ from ._readers import open_reader
 from ._text import printable
 from ._tree import nodes
 from ._tree.encoding import Symbol
+from ._warning import warn
 
 
 def selected(reader: Reader, tree: nodes.Node, select: str | Iterable[str]) -> nodes.Node:
@@ -63,7 +63,7 @@ def load(
 
     with open_reader(path, threads, storage_options) as reader:
         if reader.notes:
-            warnings.warn(printable(f"{reader.path}: {'; '.join(reader.notes)}"), stacklevel=2)
+            warn(printable(f"{reader.path}: {'; '.join(reader.notes)}"))
         return _build(reader, framework, select, device, progress)
 
 

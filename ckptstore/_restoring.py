@@ -3,7 +3,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -17,6 +16,7 @@ from ._progress import Progress, ProgressSetting
 from ._reader import Reader
 from ._readers import open_reader
 from ._text import printable, quoted
+from ._warning import warn
 
 _WHAT = "restore"
 _CHANGED = "The target was changed, and is only partly restored"
@@ -58,16 +58,14 @@ def _check_fit(match: Match, path: str, strict: bool) -> None:
 
 def _warn_of_what_is_left(match: Match, path: str) -> None:
     if match.left_alone:
-        warnings.warn(
+        warn(
             f"{printable(path)} was saved on another number of ranks, so these were left as they "
-            f"are: {', '.join(map(quoted, match.left_alone))}",
-            stacklevel=3,
+            f"are: {', '.join(map(quoted, match.left_alone))}"
         )
     if match.mismatched:
-        warnings.warn(
+        warn(
             f"some values in {printable(path)} do not fit, and were not restored."
-            + _listing("Mismatched", _mismatches(match)),
-            stacklevel=3,
+            + _listing("Mismatched", _mismatches(match))
         )
 
 

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from typing import Any, Iterable, Mapping
 
 from .. import _formats
@@ -23,6 +22,7 @@ from .._text import printable, quoted
 from .._transferring.report import Report
 from .._transferring.sides import is_path
 from .._transferring.stored import StoredModel
+from .._warning import warn
 from . import editing
 from .native_writing import write_native
 from .publishing import check_destination, publish, refuse_to_replace
@@ -216,9 +216,7 @@ def convert(
                 )
     if omitted:
         listing = "".join(f"\n  {quoted(name)}: {printable(why)}" for name, why in omitted.items())
-        warnings.warn(
-            f"left out of {printable(str(path))}:{listing}", OmissionWarning, stacklevel=2
-        )
+        warn(f"left out of {printable(str(path))}:{listing}", OmissionWarning)
     return ConvertReport(
         str(path), reader.format, to, len(tensors), size, omitted, contents.notes, layers
     )

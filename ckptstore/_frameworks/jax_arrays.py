@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import Any, Sequence, Tuple
 
 import jax
@@ -21,6 +20,7 @@ from .._memory import (
     fetch_by_blocks,
 )
 from .._tree.encoding import Array
+from .._warning import warn
 from .base import Framework, TensorInfo
 from .numpy_arrays import stored_dtype
 
@@ -102,10 +102,9 @@ def _fitted(data: NDArray) -> NDArray:
         return data
     if data.dtype.kind not in "iu" or not np.array_equal(data.astype(narrow), data):
         raise Refusal(f"JAX would narrow its {data.dtype} values to {narrow}. {_X64}")
-    warnings.warn(
+    warn(
         f"{data.dtype} tensors whose values all fit are loaded as {narrow}, "
-        "because JAX's 64-bit mode is off",
-        stacklevel=2,
+        "because JAX's 64-bit mode is off"
     )
     return data.astype(narrow)
 

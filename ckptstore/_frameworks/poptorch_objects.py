@@ -9,13 +9,13 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
-import warnings
 from typing import Any, Callable
 
 import numpy as np
 import torch
 
 from .._errors import Refusal
+from .._warning import warn
 from . import poptorch_records, torch_objects
 from .base import Stateful, Whole
 
@@ -67,11 +67,10 @@ def _warn_if_state_is_out_of_reach(optimizer: Any) -> None:
         group["momentum"] for group in optimizer.param_groups
     )
     if not is_stateless and not _is_ipu_optimizer(optimizer):
-        warnings.warn(
+        warn(
             f"the state of a torch.optim {type(optimizer).__name__} stays on the IPU, where it can "
             "be neither saved nor restored, so a resumed run will differ. "
-            "Use an optimizer from poptorch.optim",
-            stacklevel=1,
+            "Use an optimizer from poptorch.optim"
         )
 
 
@@ -112,10 +111,9 @@ class Executor(torch_objects.Module):
             return executor.rng_state
         if not executor._host_rng_state_is_dirty:
             return executor._cached_rng_state
-        warnings.warn(
+        warn(
             "the IPU's RNG state went with destroy(), so a resumed run will draw other random "
-            "numbers. Save before destroy()",
-            stacklevel=1,
+            "numbers. Save before destroy()"
         )
         return None
 
@@ -124,10 +122,9 @@ class Executor(torch_objects.Module):
         if self._executor._training:
             _warn_if_state_is_out_of_reach(self._executor._optimizer)
         if options.replication_factor > 1 and not options.broadcast_buffers and self._has_buffers():
-            warnings.warn(
+            warn(
                 "with broadcastBuffers(False) each replica has its own buffers, such as batch norm "
-                "statistics. PopTorch returns one copy, which a restore gives to every replica",
-                stacklevel=1,
+                "statistics. PopTorch returns one copy, which a restore gives to every replica"
             )
 
     def state(self) -> Any:
@@ -154,10 +151,9 @@ class Executor(torch_objects.Module):
         words = np.frombuffer(saved["words"], "<u4").tolist()
         replicas = self._executor.options.replication_factor
         if words and saved["replicas"] != replicas:
-            warnings.warn(
+            warn(
                 f"the IPU's RNG state is for {saved['replicas']} replicas, not {replicas}, "
-                "so only its seed is restored",
-                stacklevel=1,
+                "so only its seed is restored"
             )
             words = []
         return [saved["seed"], *words]
@@ -193,10 +189,9 @@ class Model(torch_objects.Module):
     def state(self) -> Any:
         module = self._module
         if not self._is_target and _is_wrapped(module) and module._host_weights_version is None:
-            warnings.warn(
+            warn(
                 "this model's executor was dropped without destroy(), so the model lacks any "
-                "training since the last download. Keep the executor, and save that",
-                stacklevel=1,
+                "training since the last download. Keep the executor, and save that"
             )
         return super().state()
 

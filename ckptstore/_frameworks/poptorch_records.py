@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-import warnings
 from typing import Any, Callable
 
 import numpy as np
 
 from .._memory import NDArray
 from .._text import type_name
+from .._warning import warn
 from .base import Stateful
 
 
@@ -43,9 +43,9 @@ class Anchors:
                 absent.append(name)
         # The weights are worth more than these, so the save goes on.
         if absent:
-            warnings.warn(f"anchors {absent} are not saved: no step has run yet", stacklevel=1)
+            warn(f"anchors {absent} are not saved: no step has run yet")
         if not executor.isCompiled():
-            warnings.warn("tensor names are not saved: the executor is not compiled", stacklevel=1)
+            warn("tensor names are not saved: the executor is not compiled")
             return {"tensors": tensors}
         return {"tensors": tensors, "names": np.array(sorted(executor.getTensorNames()), str)}
 
@@ -67,7 +67,7 @@ class Executable:
         if self._kept is not None:
             return self._kept
         if not self._executor.isCompiled():
-            warnings.warn("no executable is saved: the executor is not compiled", stacklevel=1)
+            warn("no executable is saved: the executor is not compiled")
             return None
         with tempfile.TemporaryDirectory() as directory:
             path = os.path.join(directory, "executable.popef")

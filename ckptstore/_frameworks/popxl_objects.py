@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-import warnings
 from typing import Any, Callable, Mapping
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from .._errors import Refusal
 from .._memory import NDArray
 from .._text import quoted
+from .._warning import warn
 from .base import Stateful, Whole
 
 _NO_DOWNLOAD = "PopXL cannot download from a session that has a read-only memmap"
@@ -155,10 +155,9 @@ class Session(Stateful):
         self._check_readable()
         per_replica = [key for key, each in self.variables.items() if _is_read_per_replica(each)]
         if per_replica:
-            warnings.warn(
+            warn(
                 f"{per_replica} are saved with a row for each replica, and PopXL cannot write "
-                'them back. To resume them, use retrieval_mode="one_per_group"',
-                stacklevel=2,
+                'them back. To resume them, use retrieval_mode="one_per_group"'
             )
         values = self._session.get_tensors_data(list(self.variables.values()))
         return {key: np.asarray(values[variable]) for key, variable in self.variables.items()}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import random
 import sys
-import warnings
 from typing import Any, Callable
 
 import numpy as np
 
 from .._errors import Refusal
+from .._warning import warn
 from .base import Accessors, Stateful, Whole
 
 _TENSORFLOW_RANDOM = "tensorflow.python.ops.stateful_random_ops"
@@ -27,10 +27,9 @@ def _load_torch(state: dict[str, Any]) -> None:
     torch.set_rng_state(torch.from_numpy(np.array(state["torch"])))
     saved = state.get("cuda", [])
     if len(saved) > torch.cuda.device_count():
-        warnings.warn(
+        warn(
             f"the random state of {len(saved)} CUDA devices was saved, "
-            f"and only {torch.cuda.device_count()} are here to take it",
-            stacklevel=2,
+            f"and only {torch.cuda.device_count()} are here to take it"
         )
     for device, device_state in enumerate(saved[: torch.cuda.device_count()]):
         torch.cuda.set_rng_state(torch.from_numpy(np.array(device_state)), device)

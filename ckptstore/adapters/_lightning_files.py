@@ -10,7 +10,6 @@ import hashlib
 import os
 import time
 import uuid
-import warnings
 from typing import Any
 
 from .._arguments import PathLike, local_path
@@ -18,6 +17,7 @@ from .._files.paths import StoredPath
 from .._location import locate
 from .._saving import save
 from .._text import printable
+from .._warning import warn
 
 # These hold no part of the checkpoint's name, since Lightning also searches names by substring.
 _SAVING = ".ckptstore-saving-"
@@ -105,8 +105,7 @@ def remove(path: str) -> None:
     elif locate(path).survey()[0] != "empty":
         hidden = _discard(path)
         if os.path.exists(hidden):
-            warnings.warn(
+            warn(
                 printable(f"{path} also held files that ckptstore did not write. ")
-                + printable(f"They are now in {hidden}"),
-                stacklevel=2,
+                + printable(f"They are now in {hidden}")
             )

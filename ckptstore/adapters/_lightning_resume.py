@@ -5,7 +5,6 @@ Lightning has no public way to reach its loops, so this leans on their private p
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,6 +14,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from .._frameworks.random_objects import RandomState
 from .._frameworks.torch_loaders import is_stateful_loader
 from .._tree import containers
+from .._warning import warn
 from ._lightning_loaders import load_loader, loader_state
 
 
@@ -176,7 +176,6 @@ def _resume_rank(trainer: Any, state: dict[str, Any], epoch_is_over: bool) -> No
 
 
 def _warn_inexact(cause: str) -> None:
-    warnings.warn(
-        f"the run resumes with new random numbers and data order: the checkpoint was saved {cause}",
-        stacklevel=2,
+    warn(
+        f"the run resumes with new random numbers and data order: the checkpoint was saved {cause}"
     )

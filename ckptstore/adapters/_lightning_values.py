@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import types
-import warnings
 from typing import Any, Mapping, MutableSequence
 
 from lightning.fabric.utilities.data import AttributeDict
@@ -14,6 +13,7 @@ from .._errors import Refusal, UnsupportedStateError
 from .._frameworks.torch_objects import without_code
 from .._tree import containers
 from .._tree.encoding import Substitute, check_depth, encode_state
+from .._warning import warn
 
 # Each is stored as a dict whose only key is its tag.
 _TAGS: dict[type, str] = {
@@ -59,10 +59,9 @@ def _only_data(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in hyperparameters.items() if _is_data(value)}
     left_out = [name for name in hyperparameters if name not in kept]
     if left_out:
-        warnings.warn(
+        warn(
             f"the hyperparameters {left_out} cannot be stored without pickle, and are left out. "
-            f"Make them plain values, or call save_hyperparameters(ignore={left_out})",
-            stacklevel=2,
+            f"Make them plain values, or call save_hyperparameters(ignore={left_out})"
         )
     return kept
 

@@ -69,7 +69,8 @@ def test_a_background_save_commits_and_prunes_while_python_exits(bucket):
     store = ckptstore.Store(url, keep_last=1, storage_options=options)
     for step in range(3):
         ckptstore.Store(url, storage_options=options).save(step, step)
-    store._make_room = threading.main_thread().join  # holds the save back until the exit begins
+    # Holds the save back until the exit begins.
+    store._saves.make_room = lambda options: threading.main_thread().join()
     store.save_async(3, np.arange(5_000_000))
     """
     # A name, unlike an address, is looked up on a pool's thread for each new connection.

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import re
 import threading
-import warnings
 import weakref
 from typing import Any, Callable, Mapping
 
@@ -17,6 +16,7 @@ from ..._runs.store import Store
 from ..._saver import PendingSave
 from ..._text import printable, size_text
 from ..._tree.encoding import encode_state
+from ..._warning import warn
 from ..._writer import SaveResult
 from .._instances import instance_index
 from . import _resuming
@@ -149,10 +149,9 @@ class CheckpointCallback(Callback):
                 if self._is_due_at(self._step):
                     self._save()
         elif self._every_n_steps is not None and batch == 0:
-            warnings.warn(
+            warn(
                 "with asynchronous callbacks the weights cannot be read within an epoch, "
-                "so the saves for every_n_steps wait for its end",
-                stacklevel=2,
+                "so the saves for every_n_steps wait for its end"
             )
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
@@ -274,11 +273,10 @@ class CheckpointCallback(Callback):
     def _announce_resuming(self) -> None:
         logger.info("resuming from step %d, with %d epochs done", self._step, self._epoch)
         if self._batch:
-            warnings.warn(
+            warn(
                 f"step {self._step} was saved {self._batch} batches into epoch {self._epoch + 1}. "
                 f"That epoch starts again, so those {self._batch} batches are replayed on weights "
-                "that have already seen them; none is skipped",
-                stacklevel=2,
+                "that have already seen them; none is skipped"
             )
 
     def _release_start(self) -> None:

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from typing import Any, Callable, Iterable, Mapping
 
 from ... import _frameworks
@@ -14,6 +13,7 @@ from ..._location import Location, StorageOptions, Where, locate
 from ..._memory import Shape
 from ..._restoring import restore
 from ..._text import printable, quoted, tensor_text
+from ..._warning import warn
 from . import _task_layout
 from ._sessions import checking
 
@@ -72,7 +72,7 @@ class _Target(Session):
                 f'{listing}\nPass report_missing="warn" to load what both have.'
             )
         if listing and self._report_missing == "warn":
-            warnings.warn(f"{printable(self._path)} was loaded in part.{listing}", stacklevel=4)
+            warn(f"{printable(self._path)} was loaded in part.{listing}")
 
     def template(self, stored: Callable[[], Any]) -> Any:
         state = stored()

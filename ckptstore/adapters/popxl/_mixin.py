@@ -1,12 +1,12 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 
 from ..._arguments import PathLike, whole_number
 from ..._errors import CheckpointError, message_of
 from ..._location import Location, StorageOptions, locate
 from ..._text import printable
+from ..._warning import warn
 from .._instances import instance_index
 from . import _task_layout
 from ._loading import load_checkpoint
@@ -22,7 +22,7 @@ def _remove(directory: Location, layout: str) -> None:
             else:
                 _task_layout.remove(directory)
     except (OSError, CheckpointError) as error:
-        warnings.warn(f"{printable(directory.path)} was left: {message_of(error)}", stacklevel=3)
+        warn(f"{printable(directory.path)} was left: {message_of(error)}")
 
 
 class CheckpointMixin:
