@@ -1,5 +1,6 @@
 """Runs a function on several real processes, forked from one that has imported the frameworks."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -27,10 +28,13 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return "{}:{}".format(*probe.getsockname())
+@contextlib.contextmanager
+def reserved_address():
+    """Bound but never listening: a server that names the port gets it, and no other does."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield "{}:{}".format(*reservation.getsockname())
 
 
 def _join_torch(rank, size, address):
@@ -74,8 +78,7 @@ def _run(function, arguments, framework, rank, size, address, result_file):
 
 def on_ranks(size, function, *arguments, framework="torch"):
     """What `function(rank, *arguments)` returns on each rank, or KILLED."""
-    address = free_address()
-    with tempfile.TemporaryDirectory() as scratch:
+    with reserved_address() as address, tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, str(rank)) for rank in range(size)]
         processes = [
             _context.Process(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from launching import free_address
+from launching import reserved_address
 
 import ckptstore
 
@@ -33,10 +33,11 @@ def test_mpirun(path):
 
 
 def torchrun(size, *arguments):
-    host, port = free_address().split(":")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", size]
-    where = ["--master-addr", host, "--master-port", port]
-    return run(*launcher, *where, EXAMPLES / "train_fsdp.py", *arguments).splitlines()
+    with reserved_address() as address:
+        host, port = address.split(":")
+        where = ["--master-addr", host, "--master-port", port]
+        return run(*launcher, *where, EXAMPLES / "train_fsdp.py", *arguments).splitlines()
 
 
 def test_torchrun(path):
