@@ -23,8 +23,10 @@ use_environment() {
     exit 1
   fi
   rm -rf "$environment"
-  micromamba create --quiet --yes --prefix "$environment" --override-channels -c conda-forge \
-    pip "$@" >&2
+  mkdir -p "$root/build"
+  # These scripts may run at the same time, and micromamba has one cache of packages.
+  flock "$root/build/micromamba.lock" micromamba create --quiet --yes --prefix "$environment" \
+    --override-channels -c conda-forge pip "$@" >&2
   furnish >&2
   echo "$recipe" > "$environment/ready"
 }
