@@ -22,6 +22,8 @@ _CONFIGS = ("config.json", "generation_config.json")
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
+# Hidden files, and the shards of a save of ours that began after the folder was found to have none.
+_IGNORED = re.compile(r"\.|ckpt-[0-9a-f]{32}-\d{5,}-\d{5,}\.safetensors$")
 # In order of preference.
 _PATTERNS = (
     *(_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"),
@@ -32,7 +34,7 @@ _DEFAULT_SHARD_SIZE = 5 * 10**9
 
 def _candidates(folder: StoredPath) -> list[StoredPath]:
     for pattern in _PATTERNS:
-        found = [file for file in folder.entries(pattern) if not file.name.startswith(".")]
+        found = [file for file in folder.entries(pattern) if not _IGNORED.match(file.name)]
         if found:
             return found
     return []

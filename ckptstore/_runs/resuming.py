@@ -60,6 +60,8 @@ def _try_newest_first(
         if directory.condition == "unfinished":
             unfinished.append(f"step {directory.step}: its save has not finished")
             continue
+        if not directory.committed and store.numbers()[-1:] != numbers[-1:]:
+            raise _Pruned
         if directory.condition == "empty":
             continue
         if directory.committed:

@@ -135,7 +135,12 @@ void Attempt::commit(const std::string& manifest) {
     sync_parents();
   }
   publish_or_find_out();
-  if (durable_) storage_.sync_directory(directory_);
+  try {
+    if (durable_) storage_.sync_directory(directory_);
+  } catch (const Error& error) {
+    // Another process may prune a checkpoint as soon as it is committed.
+    if (error.kind() != ErrorKind::kNotFound) throw;
+  }
   try_to([&] { sweep(storage_, directory_, Sweep::kEverything, durable_); });
 }
 

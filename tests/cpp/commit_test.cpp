@@ -220,6 +220,16 @@ TEST(a_commit_whose_reply_is_lost_still_counts) {
   });
 }
 
+TEST(a_commit_that_is_pruned_at_once_still_counts) {
+  const Disk disk = disk_with(kPlain, kOld);
+  const Disk writer = disk->client();
+  writer->after = [&](const std::string& operation) {
+    if (operation == "commit") remove_checkpoint(*disk, kPath);
+  };
+  CHECK(save_version(kPlain, writer, kNew) == 1);
+  CHECK(!disk->status(kPath));
+}
+
 TEST(a_commit_is_durable_on_return_though_rank_0_dies_right_after_it) {
   const Way way{"two ranks", false, false, 2};
   const Disk disk = disk_with(way, kOld);

@@ -1,11 +1,15 @@
 import errno
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import ckptstore
+from ckptstore._location import locate
 from ckptstore._urls.address import Address
+from ckptstore._urls.generic import GenericBackend
 
 
 @pytest.fixture
@@ -59,3 +63,16 @@ def test_a_foreign_directory_can_be_a_whole_bucket(bucket, path, format):
         ckptstore.convert(path, bucket.url, to=format, force=True, storage_options=bucket.options)
         with ckptstore.open(bucket.url, storage_options=bucket.options) as opened:
             assert [array.tolist() for array in opened.values()] == [[value] * 3]
+
+
+def test_threads_that_open_a_url_together_share_one_storage(url, monkeypatch):
+    connect, together = GenericBackend._connect, threading.Barrier(2)
+
+    def connect_together(backend):
+        together.wait(60)
+        return connect(backend)
+
+    monkeypatch.setattr(GenericBackend, "_connect", connect_together)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(locate, [url, url])
+    assert first.storage is second.storage

@@ -7,6 +7,8 @@ import pytest
 from support import python_command
 
 import ckptstore
+from ckptstore._location import Location
+from ckptstore._runs.directory import StoreDirectory
 
 WRITER = """
     import sys, numpy, ckptstore
@@ -73,3 +75,29 @@ def test_an_evaluator_follows_another_process(tmp_path):
             assert step == store.load(step) == expected
             trainer.stdin.write(b"\n")
             trainer.stdin.flush()
+
+
+def after_the_first_call(monkeypatch, owner, name, action):
+    method = getattr(owner, name)
+
+    def overtaken(self):
+        monkeypatch.undo()
+        result = method(self)
+        action()
+        return result
+
+    monkeypatch.setattr(owner, name, overtaken)
+
+
+def test_a_save_that_begins_during_a_load_is_not_taken_for_foreign_files(path, monkeypatch):
+    after_the_first_call(monkeypatch, Location, "survey", lambda: ckptstore.save(path, np.ones(1)))
+    with pytest.raises(ckptstore.CheckpointNotFoundError):
+        ckptstore.load(path)
+
+
+def test_a_reader_whose_step_is_pruned_goes_forward_and_not_back(tmp_path, monkeypatch):
+    writer = ckptstore.Store(tmp_path, keep_last=1, keep_every=10)
+    for step in (10, 11):
+        writer.save(step, step)
+    after_the_first_call(monkeypatch, StoreDirectory, "numbers", lambda: writer.save(12, 12))
+    assert ckptstore.Store(tmp_path).load() == 12
