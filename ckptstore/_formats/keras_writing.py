@@ -19,7 +19,7 @@ from .._tree.names import child_names
 from .base import Contents, LazyTensor, Output, require
 from .keras_layouts import VARIABLES
 
-_MAX_RANK = 32
+_MAX_DIMENSIONS = 32
 
 
 def _entries(state: Any, name: str = "", path: str = "") -> Iterator[tuple[str, str, Any]]:
@@ -50,8 +50,8 @@ def _obstacle(path: str, value: Any) -> str | None:
         return f"Keras reads only what is in a layer's '{VARIABLES}' group"
     if not _dtypes.is_standard(value.dtype) and value.dtype != "bfloat16":
         return f"the format has no dtype {value.dtype}"
-    if len(value.shape) > _MAX_RANK:
-        return f"the format allows only {_MAX_RANK} dimensions"
+    if len(value.shape) > _MAX_DIMENSIONS:
+        return f"the format allows only {_MAX_DIMENSIONS} dimensions"
     return None
 
 

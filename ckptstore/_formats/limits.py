@@ -11,7 +11,8 @@ from .._files.damage import Damaged
 from .._files.paths import StoredPath
 from .._text import quoted, size_text
 
-_MAX_RANK = 64 if np.lib.NumpyVersion(np.__version__).major >= 2 else 32  # the most in an array
+# The most that an array can have.
+_MAX_DIMENSIONS = 64 if np.lib.NumpyVersion(np.__version__).major >= 2 else 32
 _MAX_TENSOR_SIZE = 1 << 56
 _MAX_EXPANSION = 1100  # just past the most that deflate can do
 _ALWAYS_ALLOWED = 1 << 30
@@ -19,8 +20,8 @@ _HUB_CACHE_DIRECTORY = "blobs"
 
 
 def check_shape(shape: Sequence[Any], item_size: int) -> None:
-    if len(shape) > _MAX_RANK:
-        raise Damaged(f"a tensor in it has over {_MAX_RANK} dimensions")
+    if len(shape) > _MAX_DIMENSIONS:
+        raise Damaged(f"a tensor in it has over {_MAX_DIMENSIONS} dimensions")
     size = item_size or 1
     for length in shape:
         size *= length or 1

@@ -20,7 +20,7 @@ Decide = Callable[[Sequence[Any]], Sequence[Any]]
 DEFAULT_TIMEOUT = 600.0
 _RANKS_NAMED = 8
 # How much longer than rank 0 the others wait, so that they hear from it who is missing.
-_GRACE_SECONDS = 5.0
+_EXTRA_WAIT_SECONDS = 5.0
 
 
 class Group:
@@ -148,7 +148,7 @@ class Ranks(Group):
             taken[0] = take()
             return taken[0] is not None
 
-        if _still_waiting([0], has_come, self.timeout + min(self.timeout, _GRACE_SECONDS)):
+        if _still_waiting([0], has_come, self.timeout + min(self.timeout, _EXTRA_WAIT_SECONDS)):
             raise RankError(
                 f"cannot {what}: rank 0 did not answer within {self.timeout:g} s. "
                 "Every rank must make the call. If none has died, raise timeout"
@@ -197,7 +197,7 @@ class Ranks(Group):
         for rank in missing:  # it may only have skipped this call
             self._post(rank, turn, {"again": True})
         # This process may host the mailbox, and exit next.
-        _still_waiting(waiting, lambda to: self._mailbox.is_delivered(to, turn), _GRACE_SECONDS)
+        _still_waiting(waiting, lambda to: self._mailbox.is_delivered(to, turn), _EXTRA_WAIT_SECONDS)
         return answers[0]
 
 

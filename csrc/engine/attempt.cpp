@@ -11,6 +11,8 @@ namespace ckptstore {
 namespace {
 
 constexpr int kStageTries = 6;
+constexpr const char* kOccupied =
+    "it already holds a checkpoint. Pass overwrite=True to replace it";
 
 }  // namespace
 
@@ -34,10 +36,11 @@ Attempt::Attempt(Storage& storage, std::string directory, bool overwrite, bool d
 
 std::string Attempt::path_of(std::string_view name) const { return join_path(directory_, name); }
 
+void Attempt::refuse(const std::string& cause) const {
+  throw Error(ErrorKind::kExists, "cannot save to " + directory_ + ": " + cause, EEXIST);
+}
+
 void Attempt::check_destination() const {
-  const auto refuse = [&](const std::string& cause) {
-    throw Error(ErrorKind::kExists, "cannot save to " + directory_ + ": " + cause, EEXIST);
-  };
   if (const auto status = storage_.status(directory_); status && !status->is_directory) {
     refuse("it is a file, and a checkpoint is a directory. Choose another path");
   }
@@ -45,9 +48,7 @@ void Attempt::check_destination() const {
   if (has_foreign_manifest(storage_, directory_)) {
     refuse("it holds a manifest.json that ckptstore did not write. Choose another directory");
   }
-  if (!overwrite_) {
-    refuse("it already holds a checkpoint. Pass overwrite=True to replace it");
-  }
+  if (!overwrite_) refuse(kOccupied);
   try {
     find_manifest(storage_, directory_);  // a newer format may hold files that we would misjudge
   } catch (const Error& error) {
@@ -96,6 +97,7 @@ void Attempt::publish() {
     }
   }
   check_destination();
+  if (!overwrite_) refuse(kOccupied);  // the winner has been removed, but another may follow it
   storage_.replace(staged_path_, manifest_path);
 }
 

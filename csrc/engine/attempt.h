@@ -27,6 +27,7 @@ class Attempt {
   void commit(const std::string& manifest);
 
  private:
+  [[noreturn]] void refuse(const std::string& cause) const;
   void check_destination() const;
   void make_directories(const std::string& path);
   void stage();

@@ -51,14 +51,9 @@ struct Span {
 };
 
 const std::byte* packed_bytes(const Source& source, uint64_t first, uint64_t size, Buffer& buffer) {
-  const Layout layout = source.layout();
-  if (!source.fetch && layout.contiguous()) return source.view.data + first;
+  if (const std::byte* packed = source.packed_data()) return packed + first;
   if (buffer.size() < size) buffer = Buffer(size < kDirectThreshold ? size : kRequestSize);
-  if (source.fetch) {
-    source.fetch(first, size, buffer.data());
-  } else {
-    layout.gather(source.view.data, 0, first, size, buffer.data());
-  }
+  source.pack(first, size, buffer.data());
   return buffer.data();
 }
 

@@ -21,7 +21,7 @@ namespace ckptstore {
 struct Membership {
   uint64_t rank = 0;
   uint64_t size = 1;
-  double timeout = 0;  // the seconds for which a rank that has written waits for the others
+  double timeout = 0;  // the seconds for which rank 0, having written, waits for the others
 };
 
 class GroupSave {

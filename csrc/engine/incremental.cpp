@@ -102,7 +102,7 @@ bool try_to_duplicate(Storage& storage, const std::string& from, const std::stri
   try {
     return storage.duplicate(from, to);
   } catch (const Error&) {
-    storage.remove(to);  // an error may hide a success
+    try_to([&] { storage.remove(to); });  // an error may hide a success
     return false;
   }
 }

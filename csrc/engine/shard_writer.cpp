@@ -113,17 +113,12 @@ class ShardWriter {
 
   void copy_and_hash(const Segment& segment, std::byte* to) {
     const Source& source = sources_[segment.piece->tensor];
-    const Layout layout = source.layout();
     const uint64_t first = segment.piece->first_byte + segment.first;
-    const bool by_chunk = !source.fetch && layout.contiguous();
-    if (source.fetch) {
-      source.fetch(first, segment.size, to);
-    } else if (!by_chunk) {
-      layout.gather(source.view.data, 0, first, segment.size, to);
-    }
+    const std::byte* packed = source.packed_data();
+    if (packed == nullptr) source.pack(first, segment.size, to);
     for (uint64_t done = 0; done < segment.size; done += plan_.chunk_size) {
       const uint64_t size = std::min(plan_.chunk_size, segment.size - done);
-      if (by_chunk) std::memcpy(to + done, source.view.data + first + done, size);
+      if (packed != nullptr) std::memcpy(to + done, packed + first + done, size);
       plan_.piece(*segment.piece).chunks[(segment.first + done) / plan_.chunk_size] =
           hash_bytes(to + done, size);
     }

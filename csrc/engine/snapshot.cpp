@@ -11,10 +11,9 @@ namespace {
 constexpr size_t kMaxCopiers = 16;
 
 void copy_range(const Source& source, uint64_t first, uint64_t size, std::byte* to) {
-  if (source.fetch) return source.fetch(first, size, to);
-  const Layout layout = source.layout();
-  if (layout.contiguous()) return copy_streaming(to, source.view.data + first, size);
-  layout.gather(source.view.data, 0, first, size, to);
+  if (const std::byte* packed = source.packed_data())
+    return copy_streaming(to, packed + first, size);
+  source.pack(first, size, to);
 }
 
 }  // namespace

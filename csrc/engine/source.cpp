@@ -19,7 +19,7 @@ void check_limits(const Source& source) {
   if (source.dtype.name.size() > kMaxNameSize) {
     refuse(source, "its dtype's description is over 64 KiB; save the fields apart");
   }
-  if (source.shape.size() > kMaxRank) refuse(source, "it has over 32 dimensions; reshape it");
+  if (source.shape.size() > kMaxDimensions) refuse(source, "it has over 32 dimensions; reshape it");
   const Shape& whole = source.placement ? source.placement->whole : source.shape;
   if (!has_allowed_size(whole, source.dtype.item_size)) refuse(source, "it is over 64 PiB");
   if (source.placement && !fits_within({source.placement->start, source.shape}, whole)) {
@@ -71,6 +71,15 @@ bool have_one_memory(const Source& a, const Source& b) {
 }
 
 }  // namespace
+
+const std::byte* Source::packed_data() const {
+  return !fetch && layout().contiguous() ? view.data : nullptr;
+}
+
+void Source::pack(uint64_t first, uint64_t size, std::byte* to) const {
+  if (fetch) return fetch(first, size, to);
+  layout().gather(view.data, 0, first, size, to);
+}
 
 void prepare_sources(std::vector<Source>& sources) {
   std::unordered_set<std::string_view> dtypes;

@@ -36,6 +36,10 @@ struct Source {
 
   uint64_t size() const { return element_count(shape) * dtype.item_size; }
   Layout layout() const { return {shape, view.strides, dtype.item_size}; }
+  // Its packed bytes, if they lie so in host memory; otherwise null.
+  const std::byte* packed_data() const;
+  // Copies a range of its packed bytes, at most kRequestSize of them.
+  void pack(uint64_t first, uint64_t size, std::byte* to) const;
 };
 
 // Checks the format's limits (kLimit) and finds tied tensors.

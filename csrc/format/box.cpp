@@ -25,7 +25,7 @@ uint64_t random_weight(uint64_t axis, uint64_t coordinate) {
 }
 
 // A "volume" under random coordinates. Like a true volume it adds up over disjoint boxes, but a gap
-// and an overlap cancel only with probability rank / kPrime.
+// and an overlap cancel only with probability dimensions / kPrime.
 uint64_t random_volume(const Box& box) {
   __uint128_t volume = 1;
   for (size_t axis = 0; axis < box.start.size(); ++axis) {
@@ -92,7 +92,6 @@ uint64_t elements_before(const Box& inner, const Box& outer, uint64_t position) 
 }
 
 bool tile_exactly(const std::vector<const Box*>& boxes, const Shape& shape) {
-  if (boxes.size() == 1 && boxes[0]->extent == shape) return true;
   // Comparing pairs would be quadratic in the number of pieces.
   uint64_t sum = 0;
   for (const Box* box : boxes) sum = (sum + random_volume(*box)) % kPrime;

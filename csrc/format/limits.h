@@ -15,7 +15,7 @@ constexpr uint64_t kMaxShards = 200'000;
 constexpr uint64_t kMaxShardHeaderSize = 100'000'000;  // the limit of safetensors
 constexpr uint64_t kMaxNameSize = 64 * kKiB;
 constexpr uint64_t kMaxDTypes = 65'536;
-constexpr uint64_t kMaxRank = 32;
+constexpr uint64_t kMaxDimensions = 32;
 constexpr uint64_t kMaxTensorSize = uint64_t{1} << 56;
 constexpr uint64_t kMaxChunkSize = 2 * kMiB;
 // Of a compressed chunk, so that a small file cannot make a reader fill any amount of memory.

@@ -296,7 +296,7 @@ Tensor Table::tensor(uint64_t row) const {
     cursor.number(0, "a tie to a tied tensor, which is");
   }
   tensor.dtype = dtypes_[cursor.position(dtypes_.size(), "a dtype number")];
-  tensor.shape = cursor.numbers(cursor.number(kMaxRank, "a rank"));
+  tensor.shape = cursor.numbers(cursor.number(kMaxDimensions, "a number of dimensions"));
   if (!has_allowed_size(tensor.shape, tensor.dtype.item_size)) {
     throw_corrupt("tensor '" + tensor.name + "' claims an impossible size");
   }

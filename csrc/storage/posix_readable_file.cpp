@@ -92,7 +92,7 @@ class PosixReadableFile : public ReadableFile {
   // The partial blocks at both ends go to the stack, so that no byte outside the range is touched.
   void read_bulk(uint64_t offset, uint64_t size, std::byte* to) const override {
     const uint64_t head = round_up(offset, kBlockSize) - offset;
-    if (size <= head) return read_afresh(offset, size, to);
+    if (size <= head || !direct_.valid()) return read_afresh(offset, size, to);
     const uint64_t tail = (offset + size) % kBlockSize;
     alignas(kBlockSize) std::array<std::byte, 2 * kBlockSize> ends;
     const std::array<iovec, 3> parts{{{ends.data(), head != 0 ? kBlockSize : 0},

@@ -1,6 +1,6 @@
 // Every byte that the core reads or writes passes through this interface.
-// Paths are absolute, or URLs. Failures are Errors: kNotFound, kExists or kStorage. All calls are
-// thread-safe, except that WritableFile::finish runs alone.
+// Paths are absolute, or URLs. Failures are Errors: kNotFound, kExists, kCorrupt or kStorage. All
+// calls are thread-safe, except that WritableFile::finish runs alone.
 #pragma once
 
 #include <cstddef>

@@ -12,7 +12,7 @@ enum class ErrorKind {
   kNewerFormat,  // written by a later release
   kStorage,      // the file system failed; see os_error()
   kRank,         // another process of the group failed or died
-  kLimit,        // the state to save is past a limit of the format
+  kLimit,        // the state to save is past a limit of the format, or differs among ranks
 };
 
 class Error : public std::runtime_error {

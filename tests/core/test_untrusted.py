@@ -101,7 +101,7 @@ def single(shape, start, extent, offset=4096, **options):
         (lambda: single([4], [2**64 - 2], [4]), "out of range"),
         (lambda: single([4], [0], [4], 0), "outside its shard"),
         (lambda: single([2**32, 2**32, 4], [0, 0, 0], [0, 0, 0]), "impossible size"),
-        (lambda: single([1] * 33, [0] * 33, [1] * 33), "a rank out of range"),
+        (lambda: single([1] * 33, [0] * 33, [1] * 33), "dimensions out of range"),
         (lambda: single([4], [0], [4], chunk_size=2**40), "a chunk size out of range"),
     ],
     ids=["overlap", "offset wraps", "start wraps", "in header", "size wraps", "rank", "chunk"],

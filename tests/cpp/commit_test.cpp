@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "check.h"
+#include "engine/attempt.h"
 #include "engine/cleanup.h"
 #include "engine/survey.h"
 #include "format/file_names.h"
@@ -228,6 +229,20 @@ TEST(a_commit_that_is_pruned_at_once_still_counts) {
   };
   CHECK(save_version(kPlain, writer, kNew) == 1);
   CHECK(!disk->status(kPath));
+}
+
+TEST(a_save_that_may_not_overwrite_spares_a_rival_that_follows_a_removed_one) {
+  const Disk disk = disk_with(kPlain, kAbsent);
+  const Disk writer = disk->client();
+  Attempt attempt(*writer, kPath, /*overwrite=*/false, /*durable=*/true);
+  save_version(kPlain, disk, kOld);
+  writer->after = [&](const std::string& operation) {
+    if (operation == "status") disk->remove(join_path(kPath, kManifestName));
+  };
+  writer->before = [&](const std::string& operation) {
+    if (operation == "commit") save_version(kPlain, disk, kNew);
+  };
+  CHECK(!try_to([&] { attempt.commit("{}"); }));
 }
 
 TEST(a_commit_is_durable_on_return_though_rank_0_dies_right_after_it) {

@@ -75,9 +75,11 @@ def save_and_be_killed(rank, path, victim, stage):
             progress = lambda done, total: done == total and die()  # noqa: E731
         else:
             die_once_there_is(path, stage)
+    # A racing kill may come too late to matter, and the living must then not run out of time.
+    timeout = 2 if stage in CERTAIN else 5
     started = time.monotonic()
     try:
-        ckptstore.save(path, state, group=dist.group.WORLD, timeout=2, progress=progress)
+        ckptstore.save(path, state, group=dist.group.WORLD, timeout=timeout, progress=progress)
     except ckptstore.RankError as error:
         return str(error), time.monotonic() - started
     return die() if rank == victim else (None, 0)
