@@ -2,7 +2,7 @@
 
 The text is ordinary JSON. But a list for each of many small tensors takes longer to make than the
 tensors do to write or read, so a list of tensor nodes that differ only in name is one `Run` here.
-Each pattern below has a bare quote in it, and so cannot occur inside a string.
+The patterns that spell "tensor" have bare quotes in them, and so cannot occur inside a string.
 """
 
 from __future__ import annotations
@@ -89,5 +89,6 @@ def loads(data: bytes) -> Any:
             raise ValueError("a number is not finite")
         return runs.pop()
 
-    # JSON has no NaN, which leaves that word free to mark the places of the runs.
-    return json.loads("NaN".join([*around, text[taken:]]), parse_constant=next_run)
+    # JSON has no NaN, which leaves that word free to mark the places of the runs. No string can
+    # hold the line break, so text that has a run inside one stays malformed.
+    return json.loads("\nNaN".join([*around, text[taken:]]), parse_constant=next_run)
