@@ -26,6 +26,8 @@ from ._tree.wrappers import PerRank
 # Gives a part of the restored state, once the new arrays have been read.
 Result = Callable[[], Any]
 
+_NOT_PER_RANK = "the checkpoint has a value for each rank. Wrap the target in ckptstore.PerRank"
+
 
 class Load(NamedTuple):
     name: str
@@ -53,6 +55,10 @@ def _as_scalar(value: Any, dtype: str) -> NDArray | None:
         scalar = np.array(value, dtype)
         return scalar if scalar.item() == value else None
     return None
+
+
+def _as_per_rank(node: Node | None) -> Branch | None:
+    return node if isinstance(node, Branch) and node.kind == "ranks" else None
 
 
 def _parts(node: Node, like: Any) -> tuple[Container | None, list[Any]]:
@@ -162,6 +168,8 @@ class Match:
         if isinstance(node, TensorNode):
             info = self._reader.info_of(node)
             return tensor_text(info.dtype, info.shape)
+        if _as_per_rank(node):
+            return "a PerRank"
         return type(node.value).__name__ if isinstance(node, Value) else node.kind
 
     def _take_whole(self, whole: Whole, name: str) -> Result:
@@ -206,6 +214,10 @@ class Match:
 
     def _match_value(self, target: Any, name: str) -> Result:
         node = self._stored.get(name)
+        if (ranks := _as_per_rank(node)) and target is not None:
+            is_as_loaded = type(target) is list and len(target) == len(ranks.children)
+            if not is_as_loaded:
+                return self._keep(target, name, _NOT_PER_RANK)
         if node is not None and (target is None or self._has_only_small_leaves(node)):
             return self._take_whole(Whole(), name)
         return self._keep(target, name, self._versus(node, type(target).__name__))
@@ -232,9 +244,10 @@ class Match:
         return lambda: container.rebuild([result() for result in results])
 
     def _match_per_rank(self, target: PerRank, name: str, depth: int) -> Result:
-        node = self._stored.get(name)
-        if not isinstance(node, Branch) or node.kind != "ranks":
-            return self._keep(target, name, self._versus(node, "a PerRank"))
+        stored = self._stored.get(name)
+        node = _as_per_rank(stored)
+        if node is None:
+            return self._keep(target, name, self._versus(stored, "a PerRank"))
         if len(node.children) != self._group.size:
             return self._keep_per_rank(target, name, node)
         for rank, child in enumerate(node.children):
@@ -264,6 +277,8 @@ class Match:
             if name in self._stored:
                 self._use(self._stored[name])
             return lambda: target
+        if _as_per_rank(self._stored.get(name)) and type(stateful.state()) is not PerRank:
+            return self._keep(target, name, _NOT_PER_RANK)
         try:
             template = stateful.template(stored)
         except Refusal as cause:

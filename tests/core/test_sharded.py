@@ -66,3 +66,37 @@ def test_empty_boxes_are_not_taken_for_tied(path):
     ckptstore.save(path, {"a": np.ones(4), "b": np.zeros(4)})
     empty = np.ones(0)
     assert not ckptstore.restore(path, {key: Sharded(empty, [4], [4]) for key in "ab"}).mismatched
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@pytest.mark.parametrize(
+    ("saved", "target"),
+    [(7, 0), ([0.9, 0.5], []), ({"seen": 7}, Holder({})), (ckptstore.RandomState(),) * 2],
+)
+def test_a_target_without_per_rank_is_not_given_a_list_of_every_rank_s(path, saved, target):
+    ckptstore.save(path, {"own": PerRank(saved)})
+    with pytest.raises(ckptstore.MismatchError, match=r"'own'.*Wrap the target in .*PerRank"):
+        ckptstore.restore(path, {"own": target})
+
+
+@pytest.mark.parametrize("target", [None, [0]])
+def test_a_target_can_ask_for_every_rank_s_value(path, target):
+    ckptstore.save(path, {"own": PerRank(7)})
+    assert ckptstore.restore(path, {"own": target}).state == {"own": [7]}
+
+
+def test_the_whole_state_of_an_object_may_be_per_rank(path):
+    ckptstore.save(path, {"own": Holder(PerRank(7))})
+    target = Holder(PerRank(0))
+    ckptstore.restore(path, {"own": target})
+    assert target.state.value == 7
