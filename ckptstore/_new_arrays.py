@@ -31,7 +31,7 @@ def _known_options(node: TensorNode) -> Hashable:
 def _cannot_load(reader: Reader, what: str, framework: str, cause: Refusal) -> ConversionError:
     return ConversionError(
         printable(f"cannot load {what} from {reader.path} as {framework}: {cause}. ")
-        + 'With framework="numpy", everything loads as it is'
+        + 'ckptstore.load with framework="numpy" gives everything as it is'
     )
 
 

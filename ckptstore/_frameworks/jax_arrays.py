@@ -33,6 +33,11 @@ def _is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def _check_reduced(sharding: Any) -> None:
+    if getattr(getattr(sharding, "spec", None), "unreduced", None):
+        raise Refusal("its sharding is unreduced, for partial sums. Call jax.reshard on it first")
+
+
 def _check_readable(array: Any) -> None:
     if isinstance(array, jax.ShapeDtypeStruct):
         raise Refusal("it is only a shape and a dtype. Save real arrays")
@@ -40,6 +45,7 @@ def _check_readable(array: Any) -> None:
         raise Refusal("it is being traced. Save outside jit")
     if array.is_deleted():
         raise Refusal("its buffer was donated or deleted. Save what the step returned")
+    _check_reduced(array.sharding)
 
 
 def _is_on_host(array: Any) -> bool:
@@ -127,6 +133,7 @@ def _logical_shape(info: TensorInfo, like: Any) -> Shape:
 
 
 def _bounds_by_device(info: TensorInfo, sharding: Any, like: Any) -> dict[Any, Bounds]:
+    _check_reduced(sharding)
     try:
         indices = sharding.addressable_devices_indices_map(_logical_shape(info, like))
     except (ValueError, IndexError) as error:

@@ -170,7 +170,8 @@ class TorchArrays(Framework):
     def allocate(self, info: TensorInfo, device: Any, like: Any) -> Any:
         if torch_sharding.is_dtensor(type(like)):
             return torch_sharding.empty_like(like, info.shape, _DTYPES[info.dtype])
-        device = device if like is None else like.device
+        if like is not None:
+            device = None if like.is_meta else like.device  # there, the data would be dropped
         if device is None or torch.device(device).type == "cpu":
             return None
         if torch.device(device).type == "cuda" and not torch.cuda.is_available():

@@ -17,7 +17,7 @@ _SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.Re
 # State that the optimizers in torch.optim keep for each element of a parameter.
 _PER_ELEMENT = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"}
-    | {"grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"}
+    | {"grad_avg", "acc_delta", "sum", "ax", "prev", "step_size", "variance"}
 )
 # Settings that tell one algorithm from another, and that no release has added or dropped.
 _ALGORITHM_SETTINGS = frozenset(
@@ -88,6 +88,8 @@ class Module(Stateful):
             if torch.nn.parameter.is_lazy(value) or _sizes_itself(
                 owners.get(key.rpartition(".")[0])
             ):
+                if getattr(value, "is_meta", False):
+                    raise Refusal(f"the target's {key} is on the meta device. Materialise it first")
                 state[key] = Whole(value, "torch")
             elif key.rpartition(".")[2] == "_extra_state":
                 state[key] = Whole(value)
@@ -129,13 +131,9 @@ class Optimizer(Stateful):
         if not isinstance(stored, TensorInfo):
             return Whole(framework="torch")
         built_in = type(self._optimizer).__module__.startswith("torch.optim")
-        has_shape = not torch.nn.parameter.is_lazy(parameter)
-        if (
-            built_in
-            and has_shape
-            and name in _PER_ELEMENT
-            and stored.shape != tuple(parameter.shape)
-        ):
+        expects_shape = name in _PER_ELEMENT and not torch.nn.parameter.is_lazy(parameter)
+        is_per_element = expects_shape and stored.shape == tuple(parameter.shape)
+        if built_in and expects_shape and not is_per_element:
             raise Refusal(
                 f"the checkpoint's {name} of parameter {key} is "
                 f"{tensor_text(stored.dtype, stored.shape)}, for a shape of {list(parameter.shape)}"
@@ -148,7 +146,8 @@ class Optimizer(Stateful):
         )
         if fits:
             return live
-        return Whole(parameter if stored.shape else None, "torch")  # step counts stay on the host
+        # Step counts stay on the host, but the moments of a scalar parameter go where it is.
+        return Whole(parameter if stored.shape or is_per_element else None, "torch")
 
     def template(self, stored: Callable[[], Any]) -> Any:
         # It follows the checkpoint, since a new optimizer has no state to go by.

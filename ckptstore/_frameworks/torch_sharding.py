@@ -104,7 +104,8 @@ def empty_like(like: Any, shape: Shape, dtype: Any) -> Any:
     placements = [each if fits(each) else Replicate() for each in like.placements]
     is_member = mesh.get_coordinate() is not None
     local_shape = list(map(_length, _held(shape, mesh, placements))) if is_member else [0]
-    local = torch.empty(local_shape, dtype=dtype, device=like.device)
+    device = mesh.device_type if like.is_meta else like.device
+    local = torch.empty(local_shape, dtype=dtype, device=device)
     whole = torch.empty(shape, device="meta")
     return DTensor.from_local(
         local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()
