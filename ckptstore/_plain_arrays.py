@@ -21,11 +21,11 @@ from ._tree.nodes import BYTES_KINDS, TensorNode, TensorRun, tensors_of
 _ADOPTERS = ("numpy", "torch")
 
 
-def _kind(leaf: TensorNode | TensorRun, framework: str | None) -> str | None:
+def _adopter(leaf: TensorNode | TensorRun, framework: str | None) -> str | None:
     if leaf.framework in BYTES_KINDS or (isinstance(leaf, TensorNode) and leaf.options):
         return None
-    kind = framework or leaf.framework
-    return kind if kind in _ADOPTERS else None
+    name = framework or leaf.framework
+    return name if name in _ADOPTERS else None
 
 
 def _names(leaf: TensorNode | TensorRun) -> Sequence[str]:
@@ -43,29 +43,29 @@ class PlainArrays:
         device: Any,
     ) -> None:
         self._reader, self._asked = reader, framework
-        self._kind: str | None = None
+        self._adopter: str | None = None
         self._batch: _core.Batch | None = None
         if isinstance(reader, NativeReader) and device is None:
             counts: collections.Counter[str | None] = collections.Counter()
             for leaf in leaves:
-                counts[_kind(leaf, framework)] += len(_names(leaf))
+                counts[_adopter(leaf, framework)] += len(_names(leaf))
             counts.pop(None, None)
-            self._kind = max(counts, key=counts.__getitem__, default=None)
-            if self._kind is not None:
+            self._adopter = max(counts, key=counts.__getitem__, default=None)
+            if self._adopter is not None:
                 names = map(_names, filter(self.takes, leaves))
                 self._batch = reader.batch(list(itertools.chain.from_iterable(names)))
         self.others = self._left_of(leaves)
         if self._batch is not None and self.others:
             rows = {reader.info_of(node).row for node in self.others}
             if not rows.isdisjoint(self._batch.rows()):  # tied to one that is not plain
-                self._kind = self._batch = None
+                self._adopter = self._batch = None
                 self.others = self._left_of(leaves)
 
     def _left_of(self, leaves: Sequence[TensorNode | TensorRun]) -> list[TensorNode]:
         return tensors_of(leaf for leaf in leaves if not self.takes(leaf))
 
     def takes(self, leaf: TensorNode | TensorRun) -> bool:
-        return self._kind is not None and _kind(leaf, self._asked) == self._kind
+        return self._adopter is not None and _adopter(leaf, self._asked) == self._adopter
 
     def size(self) -> int:
         return 0 if self._batch is None else self._batch.size()
@@ -73,10 +73,10 @@ class PlainArrays:
     def make(self, progress: Progress) -> list[Any]:
         """In the order of the leaves."""
         batch, reader = self._batch, self._reader
-        if batch is None or self._kind is None or not isinstance(reader, NativeReader):
+        if batch is None or self._adopter is None or not isinstance(reader, NativeReader):
             return []
         kinds = list(map(TensorInfo._make, batch.kinds()))
-        makers = [framework_and_carrier(reader, self._kind, info) for info in kinds]
+        makers = [framework_and_carrier(reader, self._adopter, info) for info in kinds]
         framework = makers[0][0]
         carriers = [carrier for _, carrier in makers]
         loaded = batch.load(carriers, reader.threads, progress.part(batch.size()))

@@ -10,6 +10,8 @@ from .._tree.encoding import Array
 from .._tree.wrappers import Sharded
 from .base import Framework, Pieces, TensorInfo
 
+_NOT_LOCAL = "Sharded takes a plain, local array. Pass this one without it"
+
 
 class ShardedArrays(Framework):
     def __init__(self, inner: Framework) -> None:
@@ -25,7 +27,7 @@ class ShardedArrays(Framework):
     def export(self, array: Sharded) -> Array:
         box = self._inner.export(array.array)
         if isinstance(box.data, Spread) or tuple(box.data.shape) != tuple(array.array.shape):
-            raise Refusal("Sharded takes a plain, local array. Pass this one without it")
+            raise Refusal(_NOT_LOCAL)
         return box._replace(data=Spread(array.global_shape, [(array.offset, box.data)]))
 
     def describe(self, array: Sharded) -> tuple[str, Shape]:
@@ -34,7 +36,7 @@ class ShardedArrays(Framework):
     def destination(self, array: Sharded) -> Pieces | None:
         into = self._inner.destination(array.array)
         if isinstance(into, Pieces):
-            raise Refusal("Sharded takes a plain, local array. Pass this one without it")
+            raise Refusal(_NOT_LOCAL)
         if into and not all(array.array.shape):
             return Pieces([], id(array))  # empty arrays share addresses by chance
         return into and Pieces([(self._block(array), into)], (array.offset, into.identity))
