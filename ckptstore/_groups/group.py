@@ -197,7 +197,9 @@ class Ranks(Group):
         for rank in missing:  # it may only have skipped this call
             self._post(rank, turn, {"again": True})
         # This process may host the mailbox, and exit next.
-        _still_waiting(waiting, lambda to: self._mailbox.is_delivered(to, turn), _EXTRA_WAIT_SECONDS)
+        _still_waiting(
+            waiting, lambda to: self._mailbox.is_delivered(to, turn), _EXTRA_WAIT_SECONDS
+        )
         return answers[0]
 
 

@@ -168,3 +168,10 @@ def test_a_restore_does_not_keep_the_arrays_that_it_replaced(path):
     gc.collect()
     state = ckptstore.restore(path, state).state
     assert replaced() is None
+
+
+@pytest.mark.parametrize("text", ['"xRUNy"', '["xRUNy",NaN]', "[NaN,RUN]", "[RUN,Infinity]"])
+def test_what_is_not_json_is_refused_with_a_run_in_it(text):
+    run = json_text.dumps(json_text.Run(["a"] * 8, "numpy"))
+    with pytest.raises(ValueError):
+        json_text.loads(text.encode().replace(b"RUN", run))
