@@ -36,6 +36,10 @@ class Comparison(NamedTuple):
 
 
 class _Shortener(reprlib.Repr):
+    def repr1(self, x: Any, level: int) -> str:
+        # reprlib goes by the name of a class, and a namedtuple can have any.
+        return self.repr_instance(x, level) if hasattr(x, "_fields") else super().repr1(x, level)
+
     def repr_int(self, x: int, level: int) -> str:
         bits = x.bit_length()
         return f"<an int of {bits} bits>" if bits > 1000 else super().repr_int(x, level)

@@ -1,5 +1,6 @@
 """Checkpoints made to do harm, with valid checksums. docs/untrusted-files.md has the promises."""
 
+import collections
 import json
 import os
 import shutil
@@ -275,6 +276,15 @@ def test_a_huge_int_is_shown_wherever_it_is(path):
     ckptstore.save(path, state, metadata={"list": [huge]}, durable=False)
     assert_works(path, ["load", "select", "inspect", "diff"])
     assert_same(ckptstore.load(path)["set"], state["set"])
+
+
+@pytest.mark.parametrize("name", ["dict", "int", "str", "array", "deque", "set"])
+def test_a_namedtuple_may_have_the_name_of_another_type(path, name):
+    pair = collections.namedtuple(name, "left right")("x" * 80, 2)
+    ckptstore.save(path, {pair: 1}, metadata={"pair": pair, "list": [pair]}, durable=False)
+    shown = CliRunner().invoke(main, ["inspect", str(path)], catch_exceptions=False)
+    assert f"metadata 'pair': {name}(left='xxx" in shown.output
+    assert f"metadata 'list': [{name}(left='xxx" in shown.output
 
 
 ESCAPES = "\x1b[2J\x07\x9b\r\u202e"
