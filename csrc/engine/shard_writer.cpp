@@ -216,7 +216,10 @@ class ShardWriter {
 void write_shards(Storage& storage, const std::vector<std::string>& paths,
                   const std::vector<Source>& sources, ShardPlan& plan, bool durable,
                   const Workers& workers) {
-  ShardWriter(storage, paths, sources, plan, durable).run(workers.or_threads(kUsualWriters));
+  // The page cache takes one write to a file at a time, and threads beyond the cores only delay it.
+  const size_t usual =
+      durable ? kUsualWriters : std::clamp<size_t>(usable_cores(), 2, kUsualWriters);
+  ShardWriter(storage, paths, sources, plan, durable).run(workers.or_threads(usual));
 }
 
 }  // namespace ckptstore
