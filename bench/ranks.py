@@ -63,7 +63,9 @@ def sharded_state(size: int, mesh_shape: tuple[int, ...]) -> dict[str, Any]:
 def timed(call: Callable[..., object], *arguments: Any, may_allocate: int = 0) -> float:
     """Until the last rank has finished."""
     if may_allocate:
-        measuring.huge_pages(may_allocate)
+        touched = measuring.huge_pages(may_allocate)
+        dist.barrier()  # or one rank would touch the very pages that another has just freed
+        del touched
     dist.barrier()
     return measuring.measure(lambda: (call(*arguments), dist.barrier()))[1].seconds
 
